@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TOOLS := .venv-protoc
+
+.PHONY: demo test lint protos check-protos clean
+
+demo: .venv/run.stamp
+	$(BIN)/nearkin demo
+
+test: .venv/test.stamp
+	$(BIN)/pytest
+
+lint: .venv/lint.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+
+protos: $(TOOLS)/stamp
+	scripts/generate.sh $(abspath $(TOOLS)) client
+
+check-protos: $(TOOLS)/stamp
+	rm -rf $(TOOLS)/out
+	scripts/generate.sh $(abspath $(TOOLS)) $(TOOLS)/out
+	diff -r -x __init__.py -x __pycache__ $(TOOLS)/out/nearkin/v1 client/nearkin/v1
+
+clean:
+	rm -rf .venv $(TOOLS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/run.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# These tools hold protobuf back, so they get an environment of their own.
+$(TOOLS)/stamp:
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet grpcio-tools==1.66.2 mypy-protobuf==3.7.0
+	touch $@

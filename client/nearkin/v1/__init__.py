@@ -1,0 +1,1 @@
+"""Code generated from ``protos/nearkin/v1`` by ``make protos``."""
