@@ -1,0 +1,162 @@
+"""Operations on collections as wholes."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin._operations.base import Handle, Operation, Rpc, integer, number, request_id, text
+from nearkin._schema import IndexKind, Metric, Schema, Settings
+from nearkin.errors import DeadlineExceeded, InvalidArgument
+from nearkin.results import CollectionInfo
+from nearkin.v1 import collections_pb2 as pb
+
+_SYNONYMS = {"euclidean": "l2", "manhattan": "l1"}
+
+
+def create_collection(
+    client: Any,
+    name: str,
+    dim: int,
+    *,
+    metric: Metric | Literal["euclidean", "manhattan"] | None = None,
+    index: IndexKind | None = None,
+    recall: float | None = None,
+    dtype: DTypeLike | None = None,
+    exist_ok: bool = False,
+) -> Operation[Any]:
+    """Create a collection of vectors of length ``dim``, and return its handle.
+
+    Args:
+        metric: ``"l2"`` (the default), ``"l1"``, ``"cosine"`` or ``"dot"``.
+        index: ``"auto"`` (the default), ``"flat"``, ``"ivf"``, ``"hnsw"`` or ``"kdtree"``.
+        recall: The share of true neighbours that searches must find; 0.95 by default.
+        dtype: ``"float32"`` (the default) or ``"float64"``.
+        exist_ok: Return an existing collection, unless a setting stated here differs.
+    """
+    settings = pb.Settings(
+        dim=integer("dim", dim, limits.DIM),
+        metric=wire.METRIC.number(_SYNONYMS.get(str(metric), metric)),
+        index=wire.INDEX.number(index),
+        recall=None if recall is None else number("recall", recall),
+        dtype=wire.DTYPE.number(
+            dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
+        ),
+    )
+    handle = client.collection(name)
+    request = pb.CreateCollectionRequest(
+        name=name, settings=settings, exist_ok=exist_ok, request_id=request_id()
+    )
+    yield Rpc("CreateCollection", request)
+    return handle
+
+
+def list_collections(client: Any) -> Operation[list[str]]:
+    """The names of the collections, sorted."""
+    return list((yield from catalogue()).names)
+
+
+def list_aliases(client: Any) -> Operation[dict[str, str]]:
+    """The collection that each alias points to."""
+    return dict(sorted((yield from catalogue()).aliases.items()))
+
+
+def drop_collection(client: Any, name: str) -> Operation[None]:
+    """Remove a collection and its data. No alias may point to it."""
+    name = text("a collection's name", name)
+    yield Rpc("DropCollection", pb.DropCollectionRequest(name=name, request_id=request_id()))
+
+
+def set_aliases(client: Any, aliases: Mapping[str, str | None]) -> Operation[None]:
+    """Point several aliases at collections, at one moment. None removes an alias."""
+    request = pb.SetAliasesRequest(request_id=request_id())
+    for alias, name in aliases.items():
+        if name is None:
+            request.remove.append(text("an alias", alias))
+        else:
+            request.aliases[text("an alias", alias)] = text("a collection's name", name)
+    yield Rpc("SetAliases", request)
+
+
+def info(self: Handle) -> Operation[CollectionInfo]:
+    """The settings and state: rows, the index in use, measured recall and bytes."""
+    state = yield from _state(self.name)
+    schema = _read_schema(state)
+    settings = schema.settings
+    return CollectionInfo(
+        name=state.name,
+        uid=state.uid,
+        aliases=tuple(state.aliases),
+        dim=settings.dim,
+        metric=settings.metric,
+        dtype=settings.dtype,
+        recall=settings.recall,
+        requested_index=settings.index,
+        rows=state.rows,
+        columns=dict(schema.types),
+        feature_names=schema.feature_names,
+        index=state.index,
+        index_reason=state.index_reason,
+        measured_recall=state.measured_recall,
+        recall_sample=state.recall_sample,
+        recall_is_live=state.recall_is_live,
+        segments=state.segments,
+        unindexed_rows=state.unindexed_rows,
+        bytes=state.bytes,
+        background_error=state.background_error or None,
+    )
+
+
+def wait_until_indexed(self: Handle, *, timeout: float = 3600) -> Operation[None]:
+    """Wait until an index covers the rows written so far, or they are too few to need one.
+
+    Searches are right without this; it only makes them fast.
+    """
+    yield from _poll("WaitUntilIndexed", pb.WaitUntilIndexedRequest(collection=self.name), timeout)
+
+
+def optimize(self: Handle, *, timeout: float = 86400) -> Operation[None]:
+    """Merge the collection and keep the fastest index that meets the recall target.
+
+    It returns when that is done. Reads and writes go on meanwhile.
+    """
+    yield from _poll("Optimize", pb.OptimizeRequest(collection=self.name), timeout)
+
+
+def catalogue() -> Operation[pb.ListCollectionsResponse]:
+    response: pb.ListCollectionsResponse = yield Rpc("ListCollections", pb.ListCollectionsRequest())
+    return response
+
+
+def pin(name: str) -> Operation[tuple[str, Schema]]:
+    """The uid that keeps a split call on one collection, and the schema to check it against."""
+    state = yield from _state(name)
+    return state.uid, _read_schema(state)
+
+
+def _state(name: str) -> Operation[pb.CollectionInfo]:
+    request = pb.GetCollectionRequest(collection=name)
+    response: pb.GetCollectionResponse = yield Rpc("GetCollection", request)
+    return response.info
+
+
+def _read_schema(state: pb.CollectionInfo) -> Schema:
+    types = {name: wire.COLUMN_TYPE.name(type) or "null" for name, type in state.columns.items()}
+    settings = Settings(**wire.read_settings(state.settings))
+    return Schema(settings, dict(sorted(types.items())), tuple(state.feature_names))
+
+
+def _poll(
+    method: str, request: pb.WaitUntilIndexedRequest | pb.OptimizeRequest, timeout: float
+) -> Operation[None]:
+    if not number("timeout", timeout) > 0:
+        raise InvalidArgument(f"timeout must be above 0, but is {timeout}")
+    deadline = time.monotonic() + timeout
+    while token := (yield Rpc(method, request)).token:
+        if time.monotonic() > deadline:
+            raise DeadlineExceeded(f"not done after {timeout:g} s; the server goes on working")
+        request.token = token

@@ -1,0 +1,151 @@
+"""What searches and votes share: their options, splitting a batch, and reading neighbours."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin._columns import Column, as_ids, concatenate
+from nearkin._operations.base import REQUEST_BYTES, Operation, Rpc, number, split
+from nearkin._operations.collections import pin
+from nearkin._operations.rows import join_columns
+from nearkin._vectors import Matrix
+from nearkin.errors import InvalidArgument
+from nearkin.filters import Filter
+from nearkin.results import Hits
+from nearkin.v1 import data_pb2, search_pb2
+
+# Caps on one request, so that it is answered well inside a timeout and in bounded memory.
+_QUERIES = 16_384
+_NEIGHBORS = 500_000
+_SMALL_NEIGHBORS = 4096
+
+
+class Exclusion(NamedTuple):
+    ids: Column
+    #: Where each query's ids start, and where the last one's end; None if all share them.
+    bounds: NDArray[np.int64] | None
+
+    @classmethod
+    def of(cls, exclude: Any, queries: int) -> "Exclusion":
+        if getattr(exclude, "ndim", None) == 2 and len(exclude) == queries:
+            exclude = np.asarray(exclude)
+            bounds = np.arange(queries + 1) * exclude.shape[1]
+            return cls(as_ids(exclude.ravel(), "exclude"), bounds)
+        if _is_many(exclude) and not hasattr(exclude, "__len__"):
+            exclude = list(exclude)
+        if not (_is_many(exclude) and _is_many(next(iter(exclude), None))):
+            return cls(as_ids(exclude, "exclude"), None)
+        lists = [as_ids(ids, "exclude") for ids in exclude]
+        if len(lists) != queries:
+            raise InvalidArgument(f"exclude has {len(lists)} lists for {queries} queries")
+        if {"int", "string"} <= {ids.type for ids in lists}:
+            raise InvalidArgument("exclude mixes int and string values")
+        return cls(concatenate(lists), np.cumsum([0, *(ids.size for ids in lists)]))
+
+    def write(self, message: search_pb2.Exclusion, queries: slice) -> None:
+        ids = self.ids
+        if self.bounds is not None:
+            bounds = self.bounds[queries.start : queries.stop + 1]
+            message.counts.extend(np.diff(bounds).tolist())
+            ids = ids.take(slice(bounds[0], bounds[-1]))
+        wire.write_column(message.ids, ids)
+
+    def query_bytes(self) -> NDArray[np.int64] | int:
+        if self.bounds is None:
+            return 0
+        return np.diff(np.concatenate([[0], np.cumsum(self.ids.cell_bytes())])[self.bounds])
+
+
+def _is_many(value: object) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes)
+        and getattr(value, "ndim", 1) > 0
+    )
+
+
+def set_scope(request: Any, where: Filter | None, recall: float | None, exact: bool) -> None:
+    if where is not None:
+        wire.write_filter(request.where, where)
+    if recall is not None:
+        request.recall = number("recall", recall)
+    if exact:
+        request.exact = True
+
+
+def runs_of(sizes: NDArray[np.int64], k: int, exclusion: Exclusion | None) -> list[slice]:
+    """Cut queries of these sizes so that each request and each response is of modest size."""
+    sizes = sizes + (exclusion.query_bytes() if exclusion else 0)
+    return split(sizes, min(_QUERIES, _NEIGHBORS // k))
+
+
+def is_small(queries: int, k: int) -> bool:
+    return queries * k <= _SMALL_NEIGHBORS and queries <= 64
+
+
+def ask(
+    method: str,
+    request: Any,
+    queries: Matrix,
+    k: int,
+    timeout: float | None,
+    exclusion: Exclusion | None = None,
+) -> Operation[list[Any]]:
+    """Send a request with these queries, in as many parts as it takes."""
+    values, names = queries
+    count = len(values)
+    if is_small(count, k) and values.nbytes < REQUEST_BYTES and not exclusion:
+        wire.write_matrix(request.queries, queries)
+        return [(yield Rpc(method, request, timeout, True))]
+    runs = runs_of(np.full(count, values[:1].nbytes), k, exclusion)
+    if len(runs) > 1:
+        request.collection, schema = yield from pin(request.collection)
+        schema.points(queries, "queries")  # so that an error names the row of the whole batch
+    responses = []
+    for run in runs:
+        part = copy_of(request)
+        wire.write_matrix(part.queries, Matrix(values[run], names))
+        if exclusion:
+            exclusion.write(part.exclude, run)
+        responses.append((yield Rpc(method, part, timeout, is_small(count, k))))
+    return responses
+
+
+def copy_of(request: Any) -> Any:
+    copy = type(request)()
+    copy.CopyFrom(request)
+    return copy
+
+
+def joined(columns: Sequence[data_pb2.Column]) -> NDArray[Any]:
+    return concatenate(list(map(wire.read_column, columns))).values
+
+
+def read_hits(parts: Sequence[search_pb2.Neighbors]) -> Hits:
+    truncated = None
+    if parts[0].HasField("truncated"):
+        truncated = joined([part.truncated for part in parts])
+    if len(parts) == 1:
+        [part] = parts
+        counts, distances = wire.read_column(part.counts), wire.read_column(part.distances)
+        return Hits(counts.values, distances.values, wire.read_columns(part), part.plan, truncated)
+    each = [wire.read_column(part.distances) for part in parts]
+    sized = [(d.size, wire.read_columns(part)) for d, part in zip(each, parts, strict=True)]
+    return Hits(
+        joined([part.counts for part in parts]),
+        concatenate(each).values,
+        join_columns(list(sized)),
+        "+".join(sorted({plan for part in parts for plan in part.plan.split("+")})),
+        truncated,
+    )
+
+
+def field_names(fields: Iterable[str]) -> list[str]:
+    names = [fields] if isinstance(fields, str) else list(fields)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidArgument(f"fields must be names, not {limits.quoted(names)}")
+    return names

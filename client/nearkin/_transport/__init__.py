@@ -1,0 +1,1 @@
+"""How RPCs reach a server: from threads, or from an event loop."""

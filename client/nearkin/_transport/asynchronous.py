@@ -1,0 +1,178 @@
+"""RPCs from an event loop."""
+
+import asyncio
+import math
+import os
+import time
+from typing import Any
+
+import grpc
+
+from nearkin._operations.base import Rpc
+from nearkin._transport import common
+from nearkin._transport.common import Endpoint, Mailbox
+from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+
+Outcome = asyncio.Future[bytes]
+
+_first_user: list[int] = []
+
+
+class _Stream:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.mailbox = Mailbox[Outcome]()
+        self._loop = asyncio.get_running_loop()
+        self._call: Any = channel.stream_stream(common.path("Exchange"))()
+        self._wake = asyncio.Event()
+        # One timer, for the earliest deadline, costs less than one for each call.
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._tasks = [self._loop.create_task(work) for work in (self._write(), self._read())]
+
+    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
+        outcome: Outcome = self._loop.create_future()
+        id = self.mailbox.post(method, request, deadline, outcome)
+        self._wake.set()
+        if deadline < self._timer_at:
+            self._set_timer(deadline)
+        try:
+            return await outcome
+        except BaseException:
+            self.mailbox.withdraw(id)
+            raise
+
+    def finish(self) -> None:
+        """End the stream once the calls on it are answered."""
+        self.mailbox.closing = True
+        self._wake.set()
+
+    def _set_timer(self, deadline: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = deadline
+        if deadline < math.inf:
+            self._timer = self._loop.call_later(deadline - time.monotonic(), self._expire)
+
+    def _expire(self) -> None:
+        now, earliest = time.monotonic(), math.inf
+        for outcome, deadline in self.mailbox.waiting.values():
+            if deadline <= now:
+                _settle(outcome, common.timed_out())
+            else:
+                earliest = min(earliest, deadline)
+        self._set_timer(earliest)
+
+    async def _write(self) -> None:
+        try:
+            while not self.mailbox.finished:
+                if self.mailbox.ready:
+                    await self._call.write(self.mailbox.next_message())
+                else:
+                    self._wake.clear()
+                    await self._wake.wait()
+            await self._call.done_writing()
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            pass  # the reader reports why the stream ended
+
+    async def _read(self) -> None:
+        cause: NearkinError = Unavailable("the server ended the stream")
+        try:
+            while (data := await self._call.read()) is not grpc.aio.EOF:
+                for outcome, result in self.mailbox.answers(data):
+                    _settle(outcome, result)
+                if self.mailbox.ready:
+                    self._wake.set()
+        except grpc.RpcError as error:
+            cause = common.status_error(error)
+        finally:
+            for outcome, failure in self.mailbox.abandon(cause):
+                _settle(outcome, failure)
+            self._set_timer(math.inf)
+            self._tasks[0].cancel()
+            self._call.cancel()
+
+
+def _settle(outcome: Outcome, result: bytes | NearkinError) -> None:
+    if outcome.done():
+        return
+    if isinstance(result, NearkinError):
+        outcome.set_exception(result)
+    else:
+        outcome.set_result(result)
+
+
+class _Link:
+    """A connection to one address, from one event loop."""
+
+    def __init__(self, endpoint: Endpoint, address: str) -> None:
+        self.address = address
+        self.channel = grpc.aio.insecure_channel(address, common.CHANNEL_OPTIONS)
+        self._stream: _Stream | None = None
+
+    def stream(self) -> _Stream:
+        stream = self._stream
+        if stream and not stream.mailbox.closing and time.monotonic() < stream.mailbox.renew_at:
+            return stream
+        if stream:
+            stream.finish()
+        self._stream = _Stream(self.channel)
+        return self._stream
+
+    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+        unary: Any = self.channel.unary_unary(common.path(method))
+        try:
+            response: bytes = await unary(request, timeout=deadline - time.monotonic())
+            return response
+        except grpc.RpcError as error:
+            raise common.status_error(error) from None
+
+
+class AsyncNetwork:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._links: dict[asyncio.AbstractEventLoop, list[_Link]] = {}
+        self._turn = 0
+        self._closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncNetwork, (self._endpoint,)
+
+    async def call(self, rpc: Rpc) -> Any:
+        request, deadline = rpc.request.SerializeToString(), self._endpoint.deadline(rpc)
+        attempt = 0
+        while True:
+            if self._closed:
+                raise FailedPrecondition("the client is closed")
+            turn = self._turn
+            links = self._links.get(asyncio.get_running_loop()) or self._connect()
+            link = links[turn]
+            try:
+                if rpc.small and len(request) <= common.STREAMED_BYTES:
+                    response = await link.stream().call(rpc.method, request, deadline)
+                else:
+                    response = await link.unary(rpc.method, request, deadline)
+                return common.RESPONSES[rpc.method].FromString(response)
+            except Unavailable as error:
+                self._turn = (turn + 1) % len(links)
+                await asyncio.sleep(common.retry_pause(attempt, deadline, link.address, error))
+                attempt += 1
+
+    async def close(self) -> None:
+        self._closed = True
+        for link in self._links.pop(asyncio.get_running_loop(), []):
+            await link.channel.close(None)
+        self._links.clear()
+
+    def _connect(self) -> list[_Link]:
+        if not _first_user:
+            _first_user.append(os.getpid())
+        if _first_user != [os.getpid()]:
+            raise FailedPrecondition(
+                "grpcio's asyncio client cannot work in a child that was forked after it ran; "
+                "make the first AsyncClient call after the fork, use Client before it, or start "
+                'workers with "spawn"'
+            )
+        self._links = {loop: links for loop, links in self._links.items() if not loop.is_closed()}
+        links = [_Link(self._endpoint, address) for address in self._endpoint.addresses]
+        self._links[asyncio.get_running_loop()] = links
+        return links

@@ -1,0 +1,197 @@
+"""RPCs from threads."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
+
+import grpc
+
+from nearkin._operations.base import Rpc
+from nearkin._transport import common
+from nearkin._transport.common import Endpoint, Mailbox
+from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+
+Outcome = SimpleQueue[bytes | NearkinError]
+
+
+class Transport(Protocol):
+    def call(self, rpc: Rpc) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class _Stream:
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.mailbox = Mailbox[Outcome]()
+        self._lock = threading.Lock()
+        self._wake = SimpleQueue[None]()
+        # Delivering from the deserialiser, on grpcio's own thread, spares each call a thread hop.
+        exchange: Any = channel.stream_stream(common.path("Exchange"), None, self._deliver)
+        responses = exchange(self._messages())
+        self.reader = threading.Thread(target=self._read, args=[responses], daemon=True)
+        self.reader.start()
+
+    def call(self, method: str, request: bytes, deadline: float) -> bytes:
+        outcome = Outcome()
+        with self._lock:
+            if self.mailbox.closing:
+                raise Unavailable("the stream has ended")
+            id = self.mailbox.post(method, request, deadline, outcome)
+            if self.mailbox.ready:
+                self._wake.put(None)
+        try:
+            result = outcome.get(timeout=max(deadline - time.monotonic(), 0))
+        except BaseException as error:
+            with self._lock:
+                self.mailbox.withdraw(id)
+            if isinstance(error, Empty):
+                raise common.timed_out() from None
+            raise
+        if isinstance(result, NearkinError):
+            raise result
+        return result
+
+    def finish(self) -> None:
+        """End the stream once the calls on it are answered."""
+        with self._lock:
+            self.mailbox.closing = True
+        self._wake.put(None)
+
+    def _messages(self) -> Iterator[bytes]:
+        while True:
+            with self._lock:
+                if self.mailbox.finished:
+                    return
+                message = self.mailbox.next_message() if self.mailbox.ready else None
+            if message:
+                yield message
+            else:
+                self._wake.get()
+
+    def _deliver(self, data: bytes) -> bool:
+        with self._lock:
+            for outcome, result in self.mailbox.answers(data):
+                outcome.put(result)
+            if self.mailbox.ready:
+                self._wake.put(None)
+        return True  # grpcio takes None for a failure
+
+    def _read(self, responses: Iterator[bool]) -> None:
+        cause: NearkinError = Unavailable("the server ended the stream")
+        try:
+            for _ in responses:
+                pass
+        except grpc.RpcError as error:
+            cause = common.status_error(error)
+        except ValueError:  # the channel was closed
+            pass
+        with self._lock:
+            for outcome, failure in self.mailbox.abandon(cause):
+                outcome.put(failure)
+        self._wake.put(None)
+
+
+class _Link:
+    """A lazy connection to one address."""
+
+    def __init__(self, endpoint: Endpoint, address: str) -> None:
+        self.address = address
+        self._endpoint = endpoint
+        self._channel: grpc.Channel | None = None
+        self._stream: _Stream | None = None
+
+    def call(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
+        try:
+            if rpc.small and len(request) <= common.STREAMED_BYTES:
+                return self._open_stream().call(rpc.method, request, deadline)
+            with _connecting:
+                unary: Any = self._open_channel().unary_unary(common.path(rpc.method))
+            response: bytes = unary(request, timeout=deadline - time.monotonic())
+            return response
+        except grpc.RpcError as error:
+            raise common.status_error(error) from None
+        except ValueError as error:
+            if isinstance(error, NearkinError):
+                raise
+            raise Unavailable(str(error)) from None  # another thread closed the channel
+
+    def close(self) -> None:
+        with _connecting:
+            channel, stream = self._channel, self._stream
+            self._channel = self._stream = None
+            if stream:
+                stream.finish()
+            if channel:
+                channel.close()
+            # The collector may run this on the reader itself.
+            if stream and stream.reader is not threading.current_thread():
+                stream.reader.join(1)
+
+    def _open_channel(self) -> grpc.Channel:
+        if self._channel is None:
+            self._channel = grpc.insecure_channel(self.address, common.CHANNEL_OPTIONS)
+            _links.add(self)
+        return self._channel
+
+    def _open_stream(self) -> _Stream:
+        with _connecting:
+            stream = self._stream
+            if stream and not stream.mailbox.closing and time.monotonic() < stream.mailbox.renew_at:
+                return stream
+            if stream:
+                stream.finish()
+            self._stream = _Stream(self._open_channel())
+            return self._stream
+
+
+class Network:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._links = [_Link(endpoint, address) for address in endpoint.addresses]
+        self._turn = 0
+        self._closer = weakref.finalize(self, _close, self._links)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Network, (self._endpoint,)
+
+    def call(self, rpc: Rpc) -> Any:
+        request, deadline = rpc.request.SerializeToString(), self._endpoint.deadline(rpc)
+        attempt = 0
+        while True:
+            if not self._closer.alive:
+                raise FailedPrecondition("the client is closed")
+            turn = self._turn
+            link = self._links[turn]
+            try:
+                return common.RESPONSES[rpc.method].FromString(link.call(rpc, request, deadline))
+            except Unavailable as error:
+                self._turn = (turn + 1) % len(self._links)
+                time.sleep(common.retry_pause(attempt, deadline, link.address, error))
+                attempt += 1
+
+    def close(self) -> None:
+        self._closer()
+
+
+def _close(links: list[_Link]) -> None:
+    for link in links:
+        link.close()
+
+
+def _before_fork() -> None:
+    # A connection that is open across a fork never answers in the child. So all are closed, and
+    # both sides reconnect on their next call; calls that this cuts off are retried.
+    _connecting.acquire()
+    _close(list(_links))
+
+
+_links = weakref.WeakSet[_Link]()
+_connecting = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_connecting.release, after_in_child=_connecting.release
+    )

@@ -1,0 +1,259 @@
+"""Columns, vectors, filters and enums to protobuf and back, for the SDK and the server alike.
+
+Writers fill a message that is already in place, since protobuf copies one that is assigned.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin import _limits as limits
+from nearkin._columns import DTYPES, ID, LABEL, Column, ColumnType, gaps, objects, with_gaps
+from nearkin._schema import Batch, Dtype, IndexKind, Metric, Settings, check_field_name
+from nearkin._vectors import FLOAT32, FLOAT64, Floats, Matrix
+from nearkin.errors import InvalidArgument
+from nearkin.filters import FieldTest, Filter, Junction, Negation, Operator
+from nearkin.v1 import collections_pb2, data_pb2, filter_pb2, predict_pb2, search_pb2
+
+Name = TypeVar("Name", bound=str)
+
+
+class Enum(Generic[Name]):
+    """A proto enum, by the lower-case names that the SDK uses."""
+
+    def __init__(self, what: str, proto: Any) -> None:
+        self._what = what
+        prefix = len(proto.Name(0)) - len("UNSPECIFIED")
+        self._numbers = {name[prefix:].lower(): number for name, number in proto.items() if number}
+        self._names = {number: cast(Name, name) for name, number in self._numbers.items()}
+
+    def number(self, name: str | None) -> Any:
+        if name is None:
+            return 0
+        if not isinstance(name, str) or name not in self._numbers:
+            choices = ", ".join(map(repr, self._numbers))
+            raise InvalidArgument(f"{self._what} must be one of {choices}, not {name!r}")
+        return self._numbers[name]
+
+    def name(self, number: int) -> Name | None:
+        """None for the unspecified value."""
+        if number and number not in self._names:
+            raise InvalidArgument(f"{self._what} has the unknown value {number}")
+        return self._names.get(number)
+
+
+COLUMN_TYPE = Enum[ColumnType]("a column's type", data_pb2.ColumnType)
+DTYPE = Enum[Dtype]("dtype", data_pb2.Dtype)
+INDEX = Enum[IndexKind]("index", collections_pb2.IndexKind)
+METRIC = Enum[Metric]("metric", collections_pb2.Metric)
+MISSING = Enum[str]("missing", data_pb2.Missing)
+OPERATOR = Enum[Operator]("the filter's operator", filter_pb2.Operator)
+STRATEGY = Enum[Any]("strategy", search_pb2.Strategy)
+TIES = Enum[Any]("ties", predict_pb2.Ties)
+VOTE = Enum[Any]("vote", predict_pb2.Vote)
+
+TYPE_NUMBERS: dict[ColumnType, Any] = {
+    type: COLUMN_TYPE.number(None if type == "null" else type) for type in get_args(ColumnType)
+}
+_PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
+_PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
+
+
+def write_column(message: data_pb2.Column, column: Column, packed: bool = True) -> None:
+    type, values, present = column
+    message.type = number = TYPE_NUMBERS[type]
+    if present is not None and not present.all():
+        message.present.extend(present.tolist())
+        values = values[present]
+    if packed and number in _PACKABLE:
+        message.packed = values.tobytes()
+    elif type == "list":
+        message.lists.extend([data_pb2.StringList(items=items) for items in values])
+    elif type != "null":
+        getattr(message, _PLAIN_FIELDS[type]).extend(values.tolist())
+
+
+def write_array(message: data_pb2.Column, array: NDArray[Any], packed: bool = True) -> None:
+    """Write int64, float64 or boolean numbers, of any shape, as a column without gaps."""
+    kind = array.dtype.kind
+    type: ColumnType = "float" if kind == "f" else "bool" if kind == "b" else "int"
+    write_column(message, Column(type, array.ravel()), packed)
+
+
+def read_column(message: data_pb2.Column) -> Column:
+    packed = message.packed
+    if packed:
+        type = _PACKABLE.get(message.type)
+        if type is None or len(packed) % DTYPES[type].itemsize:
+            raise InvalidArgument("a packed column needs a type that fits its number of bytes")
+        values: NDArray[Any]
+        if type == "bool":
+            values = np.frombuffer(packed, np.uint8) != 0
+        else:
+            values = np.frombuffer(packed, DTYPES[type]).copy()
+    else:
+        type, values = _read_plain(message)
+    if not message.present:
+        return Column(type, values)
+    present = np.array(message.present[:], bool)
+    if present.sum() != len(values):
+        raise InvalidArgument(
+            f"a column marks {present.sum()} cells as present, but has {len(values)} values"
+        )
+    return with_gaps(type, values, present)
+
+
+def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:
+    stated = COLUMN_TYPE.name(message.type)
+    used = [type for type, field in _PLAIN_FIELDS.items() if getattr(message, field)]
+    type = stated or (used[0] if used else "null")
+    if used and used != [type]:
+        raise InvalidArgument(f"a column of {type} values also has {used[-1]} or other values")
+    if not used:
+        return type, gaps(0, type).values
+    if type == "list":
+        return type, objects(cell.items[:] for cell in message.lists)
+    return type, np.array(getattr(message, _PLAIN_FIELDS[type])[:], DTYPES[type])
+
+
+def write_matrix(message: data_pb2.Vectors, matrix: Matrix, packed: bool = True) -> None:
+    values, names = matrix
+    single = values.itemsize == 4
+    message.rows, message.dim = values.shape
+    message.dtype = data_pb2.DTYPE_FLOAT32 if single else data_pb2.DTYPE_FLOAT64
+    if names:
+        message.feature_names.extend(names)
+    if packed:
+        message.packed = values.tobytes()
+    else:
+        (message.values if single else message.doubles).extend(values.ravel().tolist())
+
+
+def read_matrix(message: data_pb2.Vectors) -> Matrix:
+    packed, rows, dim = message.packed, message.rows, message.dim
+    singles, doubles = message.values, message.doubles
+    if bool(packed) + bool(singles) + bool(doubles) > 1:
+        raise InvalidArgument("vectors must have only one of packed, values and doubles")
+    dtype = FLOAT64 if doubles or DTYPE.name(message.dtype) == "float64" else FLOAT32
+    values: Floats
+    if singles or doubles:
+        values = np.array((singles or doubles)[:], dtype)
+        dim = dim or len(values)
+        rows = rows or len(values) // dim
+        size = values.nbytes
+    else:
+        size = len(packed)
+        values = np.frombuffer(packed, dtype, size // dtype.itemsize)
+    if size != rows * dim * dtype.itemsize or (rows and not dim):
+        raise InvalidArgument(
+            f"vectors are said to be {rows} rows of {dim} {dtype.name} numbers, "
+            f"but there are {size / dtype.itemsize:g} numbers"
+        )
+    names = tuple(message.feature_names[:])
+    if names and len(names) != dim:
+        raise InvalidArgument(f"there are {len(names)} feature names for {dim} dimensions")
+    return Matrix(values.reshape(rows, dim), names)
+
+
+def write_columns(message: Any, columns: Mapping[str, Column], packed: bool = True) -> None:
+    """Fill the ids, labels and metadata of a `Rows` or `Neighbors` message."""
+    for name, column in columns.items():
+        if name == ID:
+            write_column(message.ids, column, packed)
+        else:
+            write_column(
+                message.labels if name == LABEL else message.metadata[name], column, packed
+            )
+
+
+def read_columns(message: Any) -> dict[str, Column]:
+    columns = {}
+    if message.HasField("ids"):
+        columns[ID] = read_column(message.ids)
+    if message.HasField("labels"):
+        columns[LABEL] = read_column(message.labels)
+    if metadata := message.metadata:
+        limits.check("the number of fields", len(metadata), limits.FIELDS)
+        for name in sorted(metadata):
+            columns[check_field_name(name)] = read_column(metadata[name])
+    return columns
+
+
+def write_batch(message: data_pb2.Rows, batch: Batch, packed: bool = True) -> None:
+    write_columns(message, batch.columns, packed)
+    if batch.matrix:
+        write_matrix(message.vectors, batch.matrix, packed)
+
+
+def read_batch(message: data_pb2.Rows) -> Batch:
+    matrix = read_matrix(message.vectors) if message.HasField("vectors") else None
+    return Batch(read_columns(message), matrix)
+
+
+def write_filter(message: filter_pb2.Filter, where: Filter | None, depth: int = 1) -> None:
+    limits.check("the depth of the filter", depth, limits.FILTER_DEPTH)
+    match where:
+        case None:
+            pass
+        case FieldTest(str(field), operator, values):
+            message.test.field = field
+            message.test.operator = OPERATOR.number(operator)
+            write_column(message.test.values, values)
+        case Negation(operand):
+            write_filter(message.negated, operand, depth + 1)
+        case Junction(kind, operands):
+            for operand in operands:
+                write_filter(getattr(message, kind).filters.add(), operand, depth + 1)
+        case _:
+            raise InvalidArgument(
+                f"where must be a filter such as col('price') < 50, not {limits.quoted(where)}"
+            )
+
+
+def read_filter(message: filter_pb2.Filter) -> Filter:
+    nodes = values = 0
+
+    def read(node: filter_pb2.Filter, depth: int) -> Filter:
+        nonlocal nodes, values
+        limits.check("the depth of the filter", depth, limits.FILTER_DEPTH)
+        nodes = limits.check("the number of nodes in the filter", nodes + 1, limits.FILTER_NODES)
+        kind = node.WhichOneof("node")
+        if kind == "negated":
+            return Negation(read(node.negated, depth + 1))
+        if (kind == "all" or kind == "any") and (operands := getattr(node, kind).filters):
+            return Junction(kind, tuple(read(operand, depth + 1) for operand in operands))
+        operator = OPERATOR.name(node.test.operator)
+        if operator is None:
+            raise InvalidArgument("a filter needs a test with an operator, or other filters")
+        column = read_column(node.test.values)
+        values += column.size
+        limits.check("the number of values in the filter", values, limits.FILTER_VALUES)
+        return FieldTest(node.test.field, operator, column)
+
+    return read(message, 1)
+
+
+def write_settings(message: collections_pb2.Settings, settings: Settings) -> None:
+    message.dim = settings.dim
+    message.metric = METRIC.number(settings.metric)
+    message.index = INDEX.number(settings.index)
+    message.recall = settings.recall
+    message.dtype = DTYPE.number(settings.dtype)
+
+
+def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
+    """The settings that are stated, by name."""
+    settings = {
+        "dim": message.dim,
+        "metric": METRIC.name(message.metric),
+        "index": INDEX.name(message.index),
+        "recall": optional(message, "recall"),
+        "dtype": DTYPE.name(message.dtype),
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def optional(message: Any, field: str, default: Any = None) -> Any:
+    return getattr(message, field) if message.HasField(field) else default

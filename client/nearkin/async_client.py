@@ -1,0 +1,110 @@
+"""The asyncio client. Its methods are those of the blocking one, awaited."""
+
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+from nearkin._operations import collections, predict, rows, search
+from nearkin._operations.base import Handle, KnownClasses, Operation
+from nearkin._transport.asynchronous import AsyncNetwork
+from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
+from nearkin.errors import NearkinError
+from nearkin.filters import Filter
+from nearkin.results import Rows
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _awaited(
+    operation: Callable[Concatenate[Any, P], Operation[R]],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]:
+    @functools.wraps(operation)
+    async def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        steps = operation(self, *args, **kwargs)
+        try:
+            rpc = next(steps)
+            while True:
+                try:
+                    response = await self._transport.call(rpc)
+                except NearkinError as error:
+                    rpc = steps.throw(error)
+                else:
+                    rpc = steps.send(response)
+        except StopIteration as done:
+            return cast(R, done.value)
+
+    return method
+
+
+def _returns_handle(
+    method: Callable[Concatenate[Any, P], Any],
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, "AsyncCollection"]]:
+    return method
+
+
+class AsyncCollection(Handle):
+    """A handle on one collection, by name or alias."""
+
+    def __init__(self, name: str, client: "AsyncClient") -> None:
+        super().__init__(name, client._known_classes)
+        self._transport = client._transport
+
+    upsert = _awaited(rows.upsert)
+    add = _awaited(rows.add)
+    update = _awaited(rows.update)
+    delete = _awaited(rows.delete)
+    get = _awaited(rows.get)
+    count = _awaited(rows.count)
+    info = _awaited(collections.info)
+    wait_until_indexed = _awaited(collections.wait_until_indexed)
+    optimize = _awaited(collections.optimize)
+    within = _awaited(search.within)
+    similar = _awaited(search.similar)
+    recommend = _awaited(search.recommend)
+    search = _awaited(search.search)
+    classify = _awaited(predict.classify)
+    regress = _awaited(predict.regress)
+    _next_page = _awaited(rows.next_page)
+
+    async def scan(
+        self, where: Filter | None = None, *, page_size: int = 10_000
+    ) -> AsyncIterator[Rows]:
+        """Yield pages of rows, for ``async for``; see ``Collection.scan``."""
+        request = rows.scan_request(self, where, page_size)
+        while page := await self._next_page(request):
+            yield page
+            if not request.page_token:
+                return
+
+
+class AsyncClient:
+    """A client of a nearkin server, for asyncio; see ``Client`` for the arguments."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._transport = AsyncNetwork(Endpoint.of(address, timeout))
+        self._known_classes: KnownClasses = {}
+
+    create_collection = _returns_handle(_awaited(collections.create_collection))
+    list_collections = _awaited(collections.list_collections)
+    drop_collection = _awaited(collections.drop_collection)
+    set_aliases = _awaited(collections.set_aliases)
+    list_aliases = _awaited(collections.list_aliases)
+
+    def collection(self, name: str) -> AsyncCollection:
+        """A handle on a collection or alias. No call is made."""
+        return AsyncCollection(name, self)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,135 @@
+"""The blocking client."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+
+from nearkin._operations import collections, predict, rows, search
+from nearkin._operations.base import Handle, KnownClasses, Operation
+from nearkin._transport.blocking import Network, Transport
+from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
+from nearkin.errors import FailedPrecondition, NearkinError
+from nearkin.filters import Filter
+from nearkin.results import Rows
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _blocking(
+    operation: Callable[Concatenate[Any, P], Operation[R]],
+) -> Callable[Concatenate[Any, P], R]:
+    @functools.wraps(operation)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        steps = operation(self, *args, **kwargs)
+        try:
+            rpc = next(steps)
+            while True:
+                try:
+                    response = self._transport.call(rpc)
+                except NearkinError as error:
+                    rpc = steps.throw(error)
+                else:
+                    rpc = steps.send(response)
+        except StopIteration as done:
+            return cast(R, done.value)
+
+    return method
+
+
+def _returns_handle(
+    method: Callable[Concatenate[Any, P], Any],
+) -> Callable[Concatenate[Any, P], "Collection"]:
+    return method
+
+
+class Collection(Handle):
+    """A handle on one collection, by name or alias."""
+
+    def __init__(self, name: str, client: "Client") -> None:
+        super().__init__(name, client._known_classes)
+        self._transport = client._transport
+
+    upsert = _blocking(rows.upsert)
+    add = _blocking(rows.add)
+    update = _blocking(rows.update)
+    delete = _blocking(rows.delete)
+    get = _blocking(rows.get)
+    count = _blocking(rows.count)
+    info = _blocking(collections.info)
+    wait_until_indexed = _blocking(collections.wait_until_indexed)
+    optimize = _blocking(collections.optimize)
+    within = _blocking(search.within)
+    similar = _blocking(search.similar)
+    recommend = _blocking(search.recommend)
+    search = _blocking(search.search)
+    classify = _blocking(predict.classify)
+    regress = _blocking(predict.regress)
+    _next_page = _blocking(rows.next_page)
+
+    def scan(self, where: Filter | None = None, *, page_size: int = 10_000) -> Iterator[Rows]:
+        """Yield pages of rows, in the order that their ids were first written.
+
+        A row that exists throughout the scan comes exactly once, even if it is rewritten.
+        """
+        request = rows.scan_request(self, where, page_size)
+        while page := self._next_page(request):
+            yield page
+            if not request.page_token:
+                return
+
+
+class Client:
+    """A client of a nearkin server. It connects lazily, and is safe across threads and forks.
+
+    Args:
+        address: ``HOST:PORT``, or several of them to fail over between.
+        timeout: Seconds that a request may take, with its retries.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._transport: Transport = Network(Endpoint.of(address, timeout))
+        self._known_classes: KnownClasses = {}
+
+    create_collection = _returns_handle(_blocking(collections.create_collection))
+    list_collections = _blocking(collections.list_collections)
+    drop_collection = _blocking(collections.drop_collection)
+    set_aliases = _blocking(collections.set_aliases)
+    list_aliases = _blocking(collections.list_aliases)
+
+    def collection(self, name: str) -> Collection:
+        """A handle on a collection or alias. No call is made."""
+        return Collection(name, self)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open(path: str | os.PathLike[str] | None = None) -> Client:
+    """A client of an engine in this process, on a data directory or else a temporary one.
+
+    Opening a directory twice in one process shares the engine.
+    """
+    try:
+        from nearkin_server.rpc.local import InProcess
+    except ModuleNotFoundError as error:
+        if error.name != "nearkin_server":
+            raise
+        raise FailedPrecondition(
+            "nearkin.open needs the full nearkin package, not nearkin-client"
+        ) from None
+    client = Client()
+    client._transport = InProcess(path)
+    return client

@@ -1,0 +1,205 @@
+"""What calls return: NumPy arrays, with row objects on demand.
+
+A column that has gaps comes as an array of objects, with None in the gaps.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._columns import ID, LABEL, Column, ColumnType, gaps
+from nearkin._schema import Dtype, IndexKind, Metric
+from nearkin.errors import FailedPrecondition
+
+
+@dataclass(frozen=True)
+class Neighbor:
+    """One row of a search result."""
+
+    id: int | str
+    distance: float
+    label: int | float | str | bool | None
+    metadata: dict[str, Any]
+
+
+class Hits:
+    """The neighbours of a batch of queries, nearest first.
+
+    The arrays have shape (queries, neighbours). If the queries have different numbers of
+    neighbours, the arrays raise an error, and ``hits[i]`` gives each query's rows.
+    """
+
+    def __init__(
+        self,
+        counts: NDArray[np.int64],
+        distances: NDArray[np.float64],
+        columns: Mapping[str, Column],
+        plan: str,
+        truncated: NDArray[np.bool_] | None = None,
+    ) -> None:
+        #: The number of neighbours of each query.
+        self.counts = counts
+        #: How they were found, such as ``"exact"`` or ``"ivf widened"``.
+        self.plan = plan
+        self._distances = distances
+        self._columns = columns
+        self._truncated = truncated
+
+    @property
+    def ids(self) -> NDArray[Any]:
+        return self._shaped(self._columns[ID].values)
+
+    @property
+    def distances(self) -> NDArray[np.float64]:
+        return self._shaped(self._distances)
+
+    @cached_property
+    def labels(self) -> NDArray[Any]:
+        return self._shaped(self._labels.to_array())
+
+    @cached_property
+    def metadata(self) -> dict[str, NDArray[Any]]:
+        """The fields that were asked for with ``fields=``."""
+        return {name: self._shaped(self._columns[name].to_array()) for name in self._fields}
+
+    @property
+    def truncated(self) -> NDArray[np.bool_]:
+        """For ``within``: whether each query has more rows in range than its limit."""
+        return np.zeros(len(self), bool) if self._truncated is None else self._truncated
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, query: int) -> list[Neighbor]:
+        end = self._ends[query]
+        rows = slice(end - self.counts[query], end)
+        columns = [self._columns[ID], self._labels, *map(self._columns.__getitem__, self._fields)]
+        cells = zip(*(column.take(rows).to_array().tolist() for column in columns), strict=True)
+        return [
+            Neighbor(id, distance, label, dict(zip(self._fields, values, strict=True)))
+            for distance, (id, label, *values) in zip(
+                self._distances[rows].tolist(), cells, strict=True
+            )
+        ]
+
+    def __iter__(self) -> Iterator[list[Neighbor]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Hits({len(self)} queries, {len(self._distances)} neighbours, plan={self.plan!r})"
+
+    @cached_property
+    def _ends(self) -> NDArray[np.int64]:
+        return np.cumsum(self.counts)
+
+    @cached_property
+    def _labels(self) -> Column:
+        return self._columns.get(LABEL) or gaps(len(self._distances))
+
+    @cached_property
+    def _fields(self) -> list[str]:
+        return [name for name in self._columns if name not in (ID, LABEL)]
+
+    def _shaped(self, flat: NDArray[Any]) -> NDArray[Any]:
+        counts = self.counts
+        if len(counts) > 1 and counts.min() != counts.max():
+            raise FailedPrecondition(
+                f"the queries have from {counts.min()} to {counts.max()} neighbours, which no "
+                "array can hold; use hits[i] for each query's rows, and hits.counts"
+            )
+        return flat.reshape(len(counts), len(flat) // max(len(counts), 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Stored rows. Every array has one entry for each."""
+
+    ids: NDArray[Any]
+    vectors: NDArray[np.floating[Any]]
+    labels: NDArray[Any]
+    metadata: dict[str, NDArray[Any]]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """What every vote reports. Its arrays have one entry for each query."""
+
+    #: The k that was asked for, or the default that stood in.
+    k: int
+    vote: str
+    #: For softmax only.
+    temperature: float | None
+    #: The distance to the nearest voter. A large one marks a query unlike any stored row.
+    nearest_distance: NDArray[np.float64]
+    #: The voters, with ``explain=True``.
+    neighbors: Hits | None
+
+
+@dataclass(frozen=True, eq=False)
+class Classification(Prediction):
+    labels: NDArray[Any]
+    #: The winning label's share of the vote.
+    confidence: NDArray[np.float64]
+    #: Every label among live rows, sorted.
+    classes: NDArray[Any]
+    #: The votes cast: how many labels each query's voters have, those labels, and their shares.
+    _tally: tuple[NDArray[np.int64], NDArray[Any], NDArray[np.float64]] = field(repr=False)
+
+    @cached_property
+    def probabilities(self) -> NDArray[np.float64]:
+        """Each class's share of the vote, with shape (queries, classes)."""
+        counts, labels, shares = self._tally
+        table = np.zeros((len(counts), len(self.classes)))
+        queries = np.repeat(np.arange(len(counts)), counts)
+        table[queries, np.searchsorted(self.classes, labels)] = shares
+        return table
+
+
+@dataclass(frozen=True, eq=False)
+class Regression(Prediction):
+    values: NDArray[np.float64]
+    #: The weighted standard deviation of the voters' values.
+    spread: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class CollectionInfo:
+    """The settings and state of a collection."""
+
+    name: str
+    #: Usable in place of the name. It never comes to mean another collection.
+    uid: str
+    aliases: tuple[str, ...]
+    dim: int
+    metric: Metric
+    dtype: Dtype
+    #: The recall target.
+    recall: float
+    #: The index that was asked for at creation.
+    requested_index: IndexKind
+    rows: int
+    #: The type of ``"id"``, ``"label"`` and each metadata field.
+    columns: dict[str, ColumnType]
+    feature_names: tuple[str, ...]
+    #: The index that serves most rows, and why.
+    index: str
+    index_reason: str
+    #: Recall against exact search, measured on ``recall_sample`` queries: live ones if
+    #: ``recall_is_live``, else held-out rows. Where search is exact it is 1, with no sample.
+    measured_recall: float
+    recall_sample: int
+    recall_is_live: bool
+    segments: int
+    #: Rows that no index covers, and that are therefore searched exactly.
+    unindexed_rows: int
+    #: The size of its files.
+    bytes: int
+    #: Why background work last failed, until it succeeds again.
+    background_error: str | None
