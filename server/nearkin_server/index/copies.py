@@ -1,0 +1,57 @@
+"""Identical rows. An index holds one of each, since copies trap a graph and flood a list."""
+
+import numpy as np
+
+from nearkin_server import workers
+from nearkin_server.index.vectors import Allowed, Found, Ints, Mask, Vectors, smallest
+
+_BLOCK = 4096
+
+
+def find_originals(vectors: Vectors) -> Ints | None:
+    """For each row, the first that equals it; None if copies are too rare to matter."""
+    values = vectors.values
+    probe = np.random.default_rng(0).standard_normal((vectors.dim,)).astype(values.dtype)
+    keys = np.einsum("ij,j->i", values, probe)
+    order = np.lexsort((vectors.lengths, keys))
+    suspects = np.flatnonzero(keys[order[1:]] == keys[order[:-1]]) + 1
+    is_copy = np.zeros(vectors.size, bool)
+    for start in range(0, len(suspects), _BLOCK):
+        some = suspects[start : start + _BLOCK]
+        is_copy[some] = (values[order[some]] == values[order[some - 1]]).all(axis=1)
+    group = np.cumsum(~is_copy) - 1
+    if is_copy.mean() < 0.02 and np.bincount(group).max() <= 16:
+        return None
+    originals = np.empty(vectors.size, np.int64)
+    originals[order] = order[~is_copy][group]
+    return originals
+
+
+class Copies:
+    """The allowed rows, grouped under their originals."""
+
+    def __init__(self, originals: Ints, by_original: Ints, allowed: Allowed) -> None:
+        workers.expect(len(originals) * 2e-8)
+        self._members = (
+            by_original if allowed.mask is None else by_original[allowed.mask[by_original]]
+        )
+        self._sizes = np.bincount(originals[self._members], minlength=len(originals) + 1)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        #: The originals that stand for an allowed row; None if all do.
+        self.mask: Mask | None = None if allowed.mask is None else self._sizes > 0
+
+    def expand(self, found: Found) -> Found:
+        """Give each original's place to its allowed copies, up to the same k."""
+        count, k = found.rows.shape
+        sizes = self._sizes[found.rows]  # the last size, which padding reads, is 0
+        if self.mask is None and sizes.max() == 1:
+            return found
+        before = np.cumsum(sizes, axis=1) - sizes
+        taken = np.clip(k - before, 0, sizes).ravel()
+        source = np.repeat(np.arange(count * k), taken)
+        copy = np.arange(len(source)) - (np.cumsum(taken) - taken)[source]
+        place = (source // k, before.take(source) + copy)
+        rows, distances = np.full((count, k), -1), np.full((count, k), np.inf)
+        rows[place] = self._members[self._starts[found.rows.take(source)] + copy]
+        distances[place] = found.distances.take(source)
+        return smallest(rows, distances, k)

@@ -1,0 +1,246 @@
+"""Exact search: a fast method proposes rows, and a bound on its error proves them enough."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, ClassVar
+
+import faiss
+import numpy as np
+
+from nearkin._vectors import FLOAT64, Floats, lengths
+from nearkin_server import workers
+from nearkin_server.index.frame import UNIT_TOLERANCE, Frame
+from nearkin_server.index.vectors import (
+    FINE_COSINE,
+    Allowed,
+    Doubles,
+    Found,
+    Ints,
+    Queries,
+    Singles,
+    Vectors,
+    pointer,
+)
+
+_PAIRS_AT_ONCE = 1 << 21
+_NUMBERS_PER_BLOCK = 1 << 22
+# Proposing costs about this much before it looks at a row.
+_SETUP_SECONDS = 8e-5
+
+
+class Exact(ABC):
+    kind: ClassVar[str]
+
+    def __init__(self, vectors: Vectors) -> None:
+        self.vectors = vectors
+        # Twice the worst relative error of a float32 sum over the dimensions.
+        self._error = (vectors.dim + 8) * 2.0**-23
+
+    def seconds(self, queries: int, k: int, allowed: Allowed) -> float:
+        return min(self._scan_seconds(queries, allowed), self._proof_seconds(queries, k, allowed))
+
+    def nearest(self, queries: Queries, k: int, allowed: Allowed) -> Found:
+        """The true k nearest allowed rows, of which there must be at least k."""
+        count = queries.size
+        scan, proof = self._scan_seconds(count, allowed), self._proof_seconds(count, k, allowed)
+        if scan <= proof:
+            return self._scan(queries, k, allowed)
+        parts = workers.in_chunks(
+            lambda chunk: self._prove(queries.take(chunk), k, allowed),
+            count,
+            proof,
+            most=max(_PAIRS_AT_ONCE // self._first_width(k, allowed), 1),
+            least=512,
+        )
+        return Found.stack(parts)
+
+    @abstractmethod
+    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+        """`width` rows for each query, and a distance that no other allowed row is below."""
+
+    @abstractmethod
+    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float: ...
+
+    def _first_width(self, k: int, allowed: Allowed) -> int:
+        return k + 6 + k // 8
+
+    def _scan_seconds(self, queries: int, allowed: Allowed) -> float:
+        vectors = self.vectors
+        pair = 1e-8 + vectors.dim * 0.25e-9 if vectors.fast else vectors.pair_seconds
+        return queries * allowed.count * pair
+
+    def _proof_seconds(self, queries: int, k: int, allowed: Allowed) -> float:
+        width = self._first_width(k, allowed)
+        if width >= allowed.count:
+            return np.inf
+        rescoring = queries * width * self.vectors.pair_seconds
+        return _SETUP_SECONDS + self._propose_seconds(queries, width, allowed) + rescoring
+
+    def _prove(self, queries: Queries, k: int, allowed: Allowed) -> Found:
+        width = self._first_width(k, allowed)
+        found, unproven = self._attempt(queries, k, width, allowed)
+        # Ties at the k-th place, or rounding, can leave the margin too thin.
+        width *= 16
+        if len(unproven) and width * 8 < allowed.count and len(unproven) * width < _PAIRS_AT_ONCE:
+            workers.expect(self._propose_seconds(len(unproven), width, allowed))
+            wider, still = self._attempt(queries.take(unproven), k, width, allowed)
+            found.replace(unproven, wider)
+            unproven = unproven[still]
+        if len(unproven):
+            found.replace(unproven, self._scan(queries.take(unproven), k, allowed))
+        return found
+
+    def _attempt(
+        self, queries: Queries, k: int, width: int, allowed: Allowed
+    ) -> tuple[Found, Ints]:
+        rows, floor = self._propose(queries, width, allowed)
+        found = self.vectors.nearest_of(queries, rows, k)
+        kth = found.distances[:, -1]
+        # The distances that we report are rounded too, and they decide the order.
+        slack = np.abs(kth)
+        if self.vectors.metric == "cosine" and self.vectors.fast:
+            slack = np.where(kth < FINE_COSINE / 2, kth, 1)
+        return found, np.flatnonzero(~(floor > kth + self._error * slack))
+
+    def _scan(self, queries: Queries, k: int, allowed: Allowed) -> Found:
+        def scan(chunk: slice) -> Found:
+            some = queries.take(chunk)
+            rows = allowed.rows[None] if some.size == 1 else np.tile(allowed.rows, (some.size, 1))
+            return self.vectors.nearest_of(some, rows, k)
+
+        seconds = self._scan_seconds(queries.size, allowed)
+        most = max(_PAIRS_AT_ONCE // 8 // allowed.count, 1)
+        return Found.stack(workers.in_chunks(scan, queries.size, seconds, most))
+
+
+class Flat(Exact):
+    """Compares each query with every row, through the kernels of Faiss's flat indexes."""
+
+    kind = "flat"
+
+    def __init__(self, vectors: Vectors, keep_copy: bool = True) -> None:
+        """Rows that are not in the frame are mapped once if `keep_copy`, else for each batch."""
+        super().__init__(vectors)
+        self._keep_copy = keep_copy
+
+    @cached_property
+    def frame(self) -> Frame:
+        workers.expect(5e-4 + self.vectors.dim * 1e-5)
+        return Frame(self.vectors)
+
+    @cached_property
+    def _whole(self) -> tuple[Singles, Singles] | None:
+        if not (self.frame.is_identity or self._keep_copy):
+            return None
+        workers.expect(self.vectors.values.size * 2e-9)
+        return self._block(slice(None))
+
+    def _block(self, rows: slice | Ints) -> tuple[Singles, Singles]:
+        """Rows in the frame, and the term that each adds to its score."""
+        frame = self.frame
+        block = frame.rows(rows)
+        if self.vectors.metric == "dot":
+            # With all terms equal, the least |q|² + term - 2qx is the greatest product.
+            return block, np.full(len(block), frame.radius**2, np.float32)
+        sizes = self.vectors.lengths[rows] if frame.is_identity else lengths(block)
+        return block, np.square(sizes).astype(np.float32)
+
+    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
+        dim = self.vectors.dim
+        pair = 1.3e-9 + dim * (0.2e-9 if self.vectors.metric == "l1" else 0.025e-9)
+        return allowed.count * (dim * 0.6e-9 + queries * pair)
+
+    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+        mapped, whole = self.frame.queries(queries), self._whole
+        if whole and allowed.mask is None:
+            scores, rows = self._kernel(mapped, *whole, width)
+        elif whole and allowed.mask is not None and allowed.share > 0.8 and self.vectors.fast:
+            terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
+            scores, rows = self._kernel(mapped, whole[0], terms, width)
+        else:
+            best = faiss.ResultHeap(queries.size, width)
+            step = max(_NUMBERS_PER_BLOCK // self.vectors.dim, width)
+            for start in range(0, allowed.count, step):
+                some = allowed.rows[start : start + step]
+                block = (whole[0][some], whole[1][some]) if whole else self._block(some)
+                scores, places = self._kernel(mapped, *block, min(width, len(some)))
+                best.add_result(scores, some[places])
+            best.finalize()
+            scores, rows = best.D, best.I
+        return rows, self._floor(scores[:, -1].astype(FLOAT64), mapped, queries)
+
+    def _kernel(
+        self, queries: Singles, block: Singles, terms: Singles, width: int
+    ) -> tuple[Singles, Ints]:
+        scores: Singles
+        rows: Ints
+        if self.vectors.metric == "l1":
+            scores, rows = faiss.knn(queries, block, width, faiss.METRIC_L1)
+            return scores, rows
+        count, dim = queries.shape
+        scores, rows = np.empty((count, width), np.float32), np.empty((count, width), np.int64)
+        inputs = pointer(queries), pointer(block), dim, count, len(block), width
+        faiss.knn_L2sqr_with_norms(
+            *inputs, pointer(scores), pointer(rows), pointer(terms), min(count, 1024), 1024
+        )
+        return scores, rows
+
+    def _floor(self, last: Doubles, mapped: Singles, queries: Queries) -> Doubles:
+        """The least true distance of a row that scored no better than the last one proposed."""
+        frame, metric, error = self.frame, self.vectors.metric, self._error
+        floor: Doubles
+        if metric == "dot":
+            square = frame.radius**2
+            floor = (last - 2 * square - 6 * error * square) / (2 * frame.radius)
+            return np.asarray(np.ldexp(floor, -frame.exponent) * queries.lengths)
+        # A row that could matter is no farther from the origin than the query plus `last`.
+        if metric == "l1":
+            floor = last - error * (2 * np.abs(mapped).sum(axis=1, dtype=FLOAT64) + last) - 1e-36
+        else:
+            rounding = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
+            floor = np.sqrt(np.maximum(last - rounding, 0))
+        if metric == "cosine":
+            return _cosine_floor(floor, 2 * UNIT_TOLERANCE if frame.centre is None else 1e-13)
+        return np.asarray(np.ldexp(floor, -frame.exponent))
+
+
+class KdTree(Exact):
+    """SciPy's k-d tree, which prunes well up to about ten dimensions."""
+
+    kind = "kdtree"
+
+    def __init__(self, vectors: Vectors) -> None:
+        from scipy.spatial import cKDTree  # slow to import
+
+        super().__init__(vectors)
+        peak = 1 if vectors.metric == "cosine" else vectors.lengths.max()
+        self._exponent = -int(np.frexp(peak)[1])
+        points = self._map(vectors.values, vectors.lengths)
+        self._tree: Any = cKDTree(points, balanced_tree=False)
+
+    def _map(self, values: Floats, sizes: Doubles) -> Doubles:
+        points = values / sizes[:, None] if self.vectors.metric == "cosine" else values
+        with np.errstate(over="ignore"):
+            return np.ldexp(points, self._exponent, dtype=np.float64).clip(-1e150, 1e150)
+
+    def _first_width(self, k: int, allowed: Allowed) -> int:
+        # The tree knows no mask, so it must pass enough rows to meet k allowed ones.
+        return k + 1 if allowed.mask is None else int((k + 3 * k**0.5 + 3) / allowed.share)
+
+    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
+        visited = min(width * 1.7 ** min(self.vectors.dim, 40), self.vectors.size)
+        return queries * (1e-6 + width * 1e-7 + visited * self.vectors.dim * 2e-9)
+
+    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+        metric = self.vectors.metric
+        points = self._map(queries.values, queries.lengths)
+        distances, rows = self._tree.query(points, width, p=1 if metric == "l1" else 2)
+        rows = np.ascontiguousarray(rows, np.int64)
+        if allowed.mask is not None:
+            rows[~allowed.mask[rows]] = -1
+        floor: Doubles = np.ldexp(distances[:, -1] * (1 - 1e-9) - 1e-150, -self._exponent)
+        return rows, _cosine_floor(floor, 1e-13) if metric == "cosine" else floor
+
+
+def _cosine_floor(chord: Doubles, slack: float) -> Doubles:
+    return np.square(np.maximum(chord - slack, 0)) / 2

@@ -1,0 +1,158 @@
+"""Graph indexes: slow to build, and often the fastest to search. Width is the beam's size."""
+
+import importlib.util
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, Self
+
+import faiss
+import numpy as np
+
+from nearkin._schema import Metric
+from nearkin_server import workers
+from nearkin_server.index.kinds import FAISS_METRICS, LADDER, FaissIndex, Index, depths_of
+from nearkin_server.index.vectors import Doubles, Ints, Singles
+
+_ENOUGH_RECALL = 0.998
+
+
+class Graph(Index):
+    @abstractmethod
+    def _step_seconds(self) -> float:
+        """The cost of one more unit of width."""
+
+    def seconds(self, depth: Any, width: Any) -> Any:
+        return (np.maximum(depth, width) + 8) * self._step_seconds()
+
+    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
+        count, k = truth.shape
+        widths, depths = np.full(truth.shape, np.inf), np.full(truth.shape, np.inf)
+        pending, width = np.arange(count), 0
+        for rung in LADDER[(LADDER >= max(4, k // 8)) & (LADDER <= 512 + 4 * k)].tolist():
+            # Wide searches are dear, so they are tried in longer steps.
+            if rung < width * (1 if rung < 64 else 1.13 if rung < 256 else 1.3):
+                continue
+            width = rung
+            met = self._sweep(queries[pending], truth[pending], width)
+            widths[pending] = np.where(met < np.inf, np.minimum(widths[pending], width), np.inf)
+            depths[pending] = met
+            pending = pending[np.isinf(met).any(axis=1)]
+            found = np.isfinite(widths)
+            if min(found.mean(), found[:, 0].mean()) >= _ENOUGH_RECALL:
+                break
+        return widths, depths
+
+    def _sweep(self, queries: Singles, truth: Ints, width: int) -> Doubles:
+        parts = workers.in_chunks(
+            lambda chunk: depths_of(truth[chunk], self.search(queries[chunk], width, width)),
+            len(queries),
+            len(queries) * self.seconds(width, width),
+            most=256,
+        )
+        return np.concatenate(parts)
+
+
+class Hnsw(Graph, FaissIndex):
+    kind = "hnsw"
+    metrics = ("l2", "l1", "cosine", "dot")
+    read_flags = faiss.IO_FLAG_MMAP_IFC
+
+    @classmethod
+    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+        index = faiss.IndexHNSWFlat(points.shape[1], 16, FAISS_METRICS[metric])
+        index.hnsw.efConstruction = 80
+        index.add(points)
+        return cls(index)
+
+    @classmethod
+    def row_bytes(cls, dim: int) -> int:
+        return 4 * dim + 160
+
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        parameters = faiss.SearchParametersHNSW()
+        parameters.efSearch = max(width, depth)
+        return self._search(queries, depth, parameters)
+
+    def _step_seconds(self) -> float:
+        return float(8e-7 + self.index.d * 4e-9)
+
+
+class Pipnn(Graph, FaissIndex):
+    """Faiss's PiPNN graph, over 8-bit codes."""
+
+    kind = "pipnn"
+    metrics = ("l2", "cosine", "dot")
+    read_flags = faiss.IO_FLAG_MMAP_IFC
+
+    @classmethod
+    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+        index = faiss.index_factory(points.shape[1], "PiPNN48,SQ8", FAISS_METRICS[metric])
+        index.train(points)
+        index.add(points)
+        return cls(index)
+
+    @classmethod
+    def row_bytes(cls, dim: int) -> int:
+        return dim + 208
+
+    def extend(self, points: Singles, metric: Metric) -> Self:
+        return self.build(points, metric, "")  # it takes a single `add`
+
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        parameters = faiss.SearchParametersPiPNN()
+        parameters.search_L = max(width, depth)
+        return self._search(queries, depth, parameters)
+
+    def _step_seconds(self) -> float:
+        return float(8e-7 + self.index.d * 2e-9)
+
+
+class Symphony(Graph):
+    """SymphonyQG, from rabitqlib: each node holds codes of its neighbours, to scan with SIMD."""
+
+    kind = "symphonyqg"
+    metrics = ("l2", "cosine", "dot")
+    least_dim = 64
+
+    def __init__(self, index: Any) -> None:
+        self._index = index
+
+    @staticmethod
+    def is_available() -> bool:
+        supported = {"AVX2", "NEON", "ASIMD"} & set(faiss.supported_instruction_sets())
+        return bool(supported and importlib.util.find_spec("rabitqlib"))
+
+    @classmethod
+    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+        from rabitqlib import SymqgIndex
+
+        index = SymqgIndex(points.shape[1], metric="ip" if metric == "dot" else "l2", seed=0)
+        index.add(points, num_threads=faiss.omp_get_max_threads())
+        return cls(index)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        from rabitqlib import SymqgIndex
+
+        return cls(SymqgIndex.load(path))
+
+    @classmethod
+    def row_bytes(cls, dim: int) -> int:
+        return 8 * dim + 640
+
+    def save(self, path: Path) -> None:
+        self._index.save(path)
+
+    def extend(self, points: Singles, metric: Metric) -> Self:
+        self._index = None  # it takes a single `add`, and two of them are large
+        return self.build(points, metric, "")
+
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        try:
+            found: Ints = self._index.search(queries, depth, max(width, depth))[0]
+        except ValueError:  # a coordinate is beyond its range, so exact search must answer
+            return np.full((len(queries), depth), -1)
+        return found
+
+    def _step_seconds(self) -> float:
+        return float(3e-7 + self._index.dim * 1e-9)

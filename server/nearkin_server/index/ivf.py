@@ -1,0 +1,122 @@
+"""Inverted lists of 4-bit codes, scanned with SIMD: quick to build, and sound on most data."""
+
+import math
+from typing import Any, Self
+
+import faiss
+import numpy as np
+
+from nearkin._schema import Metric
+from nearkin_server import workers
+from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex, depths_of
+from nearkin_server.index.vectors import Doubles, Ints, Singles
+
+_TRAINING_POINTS_PER_LIST = 64
+_PCA_SIZES = (32, 64, 96, 128, 192, 256)
+_PCA_KEEPS = 0.92
+
+
+class Ivf(FaissIndex):
+    """Width is the number of lists probed.
+
+    The "compact" variant drops the dimensions that carry little and codes the rest coarsely. The
+    "fine" one keeps them all, and codes each point's offset from the centre of its list.
+    """
+
+    kind = "ivf"
+    metrics = ("l2", "cosine", "dot")
+
+    def __init__(self, index: Any) -> None:
+        super().__init__(index)
+        self._lists = lists = faiss.downcast_index(faiss.extract_index_ivf(index))
+        mapping = index.d * lists.d if lists.d < index.d else 0
+        self._setup_seconds = 5e-6 + (lists.nlist * lists.d + mapping) * 0.08e-9 + lists.M * 5e-8
+        self._list_seconds = 1e-7 + lists.M * (
+            lists.ntotal / lists.nlist * 0.032e-9 + (2e-8 if lists.by_residual else 0)
+        )
+
+    @classmethod
+    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+        size, dim = points.shape
+        nlist = max(round(math.sqrt(size)), 1)
+        training = min(size, max(nlist * _TRAINING_POINTS_PER_LIST, 4096))
+        sample = points[np.sort(np.random.default_rng(0).choice(size, training, replace=False))]
+        fine = variant == "fine" or dim <= 16
+        transform = None if fine or metric == "dot" else _principal_components(sample)
+        dim = transform.d_out if transform else dim
+        per_code = 1 if dim <= (64 if fine else 32) else 2 if fine or dim <= 192 else 4
+        codes = 2 * math.ceil(dim / per_code / 2)
+        if codes * per_code != dim:
+            transform = faiss.RemapDimensionsTransform(dim, codes * per_code, False)
+        recipe = f"IVF{nlist},PQ{codes}x4fs{'r' if fine and metric != 'dot' else ''}"
+        index = faiss.index_factory(codes * per_code, recipe, FAISS_METRICS[metric])
+        for clustering in (index.cp, index.pq.cp):
+            clustering.niter = 8
+            clustering.min_points_per_centroid = 1  # or it prints warnings
+        if transform:
+            index = faiss.IndexPreTransform(transform, index)
+        index.train(sample)
+        index.add(points)
+        return cls(index)
+
+    @classmethod
+    def row_bytes(cls, dim: int) -> int:
+        return 16 + min(dim // 2, 32 + dim // 4)
+
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        parameters = faiss.SearchParametersIVF()
+        parameters.nprobe = min(width, self._lists.nlist)
+        return self._search(queries, depth, parameters)
+
+    def seconds(self, depth: Any, width: Any) -> Any:
+        return self._setup_seconds + width * self._list_seconds + depth * 1.5e-7
+
+    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
+        lists = self._lists
+        mapped = queries
+        if isinstance(self.index, faiss.IndexPreTransform):
+            mapped = self.index.chain.at(0).apply(queries)
+        turn = np.argsort(lists.quantizer.search(mapped, lists.nlist)[1])
+        widths = np.take_along_axis(turn, self._list_of_each()[truth], axis=1) + 1.0
+        # Narrower searches meet fewer rivals, so one wide search bounds the depth for them all.
+        width = int(np.quantile(widths, 0.999))
+        depth = min(max(8 * truth.shape[1], 1024), lists.ntotal)
+        parts = workers.in_chunks(
+            lambda chunk: depths_of(truth[chunk], self.search(queries[chunk], depth, width)),
+            len(queries),
+            len(queries) * self.seconds(depth, width),
+            most=256,
+        )
+        return widths.astype(np.float64), np.concatenate(parts)
+
+    def _list_of_each(self) -> Ints:
+        lists = self._lists
+        result = np.empty(lists.ntotal, np.int64)
+        for number in range(lists.nlist):
+            if size := lists.invlists.list_size(number):
+                result[faiss.rev_swig_ptr(lists.invlists.get_ids(number), size)] = number
+        return result
+
+
+def _principal_components(sample: Singles) -> Any:
+    """A projection to far fewer dimensions, if one keeps nearly all of the variance."""
+    dim = sample.shape[1]
+    if not 96 <= dim <= 2048:
+        return None
+    sample = sample[:: math.ceil(len(sample) / 8192)]
+    mean = sample.mean(axis=0)
+    centred = sample - mean
+    variances, axes = np.linalg.eigh(centred.T @ centred)
+    kept = np.cumsum(variances[::-1], dtype=float)
+    sizes = [n for n in _PCA_SIZES if 3 * n <= dim and kept[n - 1] >= _PCA_KEEPS * kept[-1]]
+    if not sizes:
+        return None
+    size = sizes[0]
+    # A random rotation spreads the variance evenly over the codes.
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
+    matrix = (rotation @ axes[:, -size:].T).astype(np.float32)
+    transform = faiss.LinearTransform(dim, size, True)
+    faiss.copy_array_to_vector(matrix.ravel(), transform.A)
+    faiss.copy_array_to_vector(-matrix @ mean, transform.b)
+    transform.is_trained = True
+    return transform

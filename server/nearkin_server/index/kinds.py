@@ -1,0 +1,106 @@
+"""The interface of approximate indexes, and what Faiss's have in common."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._schema import Metric
+from nearkin_server.index.vectors import Doubles, Ints, Singles
+
+#: The widths and depths that tuning tells apart.
+LADDER: Ints = np.unique(np.round(1.07 ** np.arange(144)).astype(np.int64))
+
+FAISS_METRICS = {
+    "l2": faiss.METRIC_L2,
+    "cosine": faiss.METRIC_L2,  # between directions
+    "l1": faiss.METRIC_L1,
+    "dot": faiss.METRIC_INNER_PRODUCT,
+}
+
+
+class Index(ABC):
+    """Proposes near points, which it knows by their position.
+
+    Two numbers set the effort of a search: its width is how far it explores, and its depth is
+    how many candidates it returns to be ranked exactly.
+    """
+
+    kind: ClassVar[str]
+    #: Faiss accepts other pairs of index and metric, and then aborts or answers wrongly.
+    metrics: ClassVar[tuple[Metric, ...]]
+
+    @classmethod
+    @abstractmethod
+    def build(cls, points: Singles, metric: Metric, variant: str) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def load(cls, path: Path) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def row_bytes(cls, dim: int) -> int:
+        """About how much memory it takes for each point."""
+
+    @abstractmethod
+    def save(self, path: Path) -> None: ...
+
+    @abstractmethod
+    def extend(self, points: Singles, metric: Metric) -> Self:
+        """An index of `points`, which start with those that this one holds. It may be this one."""
+
+    @abstractmethod
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        """Positions of shape (queries, depth), best first, padded with -1."""
+
+    @abstractmethod
+    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
+        """The least width and the least depth that find each true neighbour; infinite if none."""
+
+    @abstractmethod
+    def seconds(self, depth: Any, width: Any) -> Any:
+        """A model of what one query costs, for numbers or arrays."""
+
+
+class FaissIndex(Index):
+    read_flags: ClassVar[int] = 0
+
+    def __init__(self, index: Any) -> None:
+        self.index = index
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(faiss.read_index(str(path), cls.read_flags))
+
+    def save(self, path: Path) -> None:
+        # Given a path, Faiss does not report a failed write.
+        with path.open("wb") as file:
+            faiss.write_index(self.index, faiss.PyCallbackIOWriter(file.write))
+
+    def extend(self, points: Singles, metric: Metric) -> Self:
+        self.index.add(points[self.index.ntotal :])
+        return self
+
+    def _search(self, queries: Singles, depth: int, parameters: Any) -> Ints:
+        count, pointer = len(queries), faiss.swig_ptr
+        scores, found = np.empty((count, depth), np.float32), np.empty((count, depth), np.int64)
+        self.index.search_c(
+            count, pointer(queries), depth, pointer(scores), pointer(found), parameters
+        )
+        return found
+
+
+def depths_of(truth: Ints, candidates: Ints) -> Doubles:
+    """How many of each query's candidates it takes to include each of its true neighbours."""
+    depth = candidates.shape[1]
+    span = max(truth.max(), candidates.max()) + 2
+    shift = np.arange(len(truth))[:, None] * span + 1
+    # One sort of (query, position, place) makes all the queries searchable at once.
+    keys: NDArray[Any] = np.sort((candidates + shift) * depth + np.arange(depth), axis=1).ravel()
+    wanted = truth + shift
+    met = keys.take(np.searchsorted(keys, wanted * depth), mode="clip")
+    return np.where(met // depth == wanted, met % depth + 1, np.inf)

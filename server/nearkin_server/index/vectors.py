@@ -1,0 +1,186 @@
+"""Stored vectors, and the distances to them that users see."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._schema import Metric
+from nearkin._vectors import FLOAT32, FLOAT64, Floats, lengths
+
+Ints = NDArray[np.int64]
+Doubles = NDArray[np.float64]
+Singles = NDArray[np.float32]
+Mask = NDArray[np.bool_]
+
+# Float32 cannot be trusted with a smaller square or product, nor with a smaller 1 - cos.
+_VANISHING = 1e-30
+FINE_COSINE = 0.01
+_NUMBERS_PER_BLOCK = 1 << 16
+
+pointer = faiss.swig_ptr
+
+
+class Queries(NamedTuple):
+    values: Floats
+    lengths: Doubles
+    #: What the float32 kernels take: the values, or under cosine their directions.
+    single: Floats
+
+    @classmethod
+    def of(cls, values: Floats, lengths: Doubles, metric: Metric) -> "Queries":
+        if metric != "cosine":
+            return cls(values, lengths, values)
+        return cls(values, lengths, (values / lengths[:, None]).astype(FLOAT32))
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: slice | NDArray[Any]) -> "Queries":
+        return Queries(self.values[rows], self.lengths[rows], self.single[rows])
+
+
+class Found(NamedTuple):
+    """Rows and their distances, both of shape (queries, k). Padding is -1 at infinity."""
+
+    rows: Ints
+    distances: Doubles
+
+    @classmethod
+    def stack(cls, parts: list["Found"]) -> "Found":
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def replace(self, queries: Ints, better: "Found") -> None:
+        self.rows[queries], self.distances[queries] = better
+
+
+class Allowed:
+    """The rows that a search may return."""
+
+    def __init__(self, total: int, mask: Mask | None = None) -> None:
+        self.count = total if mask is None else int(np.count_nonzero(mask))
+        self.share = self.count / max(total, 1)
+        #: None where all are allowed.
+        self.mask = None if self.count == total else mask
+        #: What indexes have worked out from the mask.
+        self.derived: dict[object, Any] = {}
+
+    @cached_property
+    def rows(self) -> Ints:
+        return np.arange(self.count) if self.mask is None else np.flatnonzero(self.mask)
+
+
+class Vectors:
+    """The rows of one segment, in the space that is searched."""
+
+    def __init__(self, values: Floats, lengths: Doubles, metric: Metric) -> None:
+        self.values = values
+        self.lengths = lengths
+        self.metric = metric
+        self.size: int = values.shape[0]
+        self.dim: int = values.shape[1]
+        #: Whether Faiss's float32 kernels can measure distances to these rows.
+        self.fast = values.dtype == FLOAT32 and metric != "l1"
+        if self.fast and metric == "cosine":
+            self.fast = lengths.min(initial=1) > _VANISHING
+        #: The cost of one distance to a row that is not in the processor's cache.
+        self.pair_seconds = 4e-8 + self.dim * (0.55e-9 if self.fast else 2.5e-9)
+
+    def as_queries(self, rows: slice | Ints) -> Queries:
+        return Queries.of(self.values[rows], self.lengths[rows], self.metric)
+
+    def nearest_of(self, queries: Queries, rows: Ints, k: int) -> Found:
+        """The k nearest of each query's candidate rows; equal distances in row order."""
+        return smallest(rows, self.distances(queries, rows), k)
+
+    def distances(self, queries: Queries, rows: Ints) -> Doubles:
+        """From each query to each of its rows, of shape (queries, candidates)."""
+        if not self.fast:
+            result = np.full(rows.shape, np.inf)
+            return self._refine(result, rows >= 0, queries, rows)
+        raw = np.empty(rows.shape, FLOAT32)
+        kernel = (
+            faiss.fvec_L2sqr_by_idx if self.metric == "l2" else faiss.fvec_inner_products_by_idx
+        )
+        # For row -1 these kernels give the worst value.
+        kernel(
+            pointer(raw), pointer(queries.single), self._start, pointer(rows), self.dim, *rows.shape
+        )
+        if self.metric == "l2":
+            result, size, least = np.sqrt(raw, dtype=FLOAT64), raw, _VANISHING
+        elif self.metric == "dot":
+            result, size, least = np.subtract(0, raw, dtype=FLOAT64), np.abs(raw), _VANISHING
+        else:
+            raw *= self._inverse_lengths.take(rows)
+            size = result = np.subtract(1, raw, dtype=FLOAT64)
+            np.minimum(result, 2, out=result, where=rows >= 0)
+            least = FINE_COSINE
+        doubtful = size < least
+        if np.count_nonzero(doubtful):
+            self._refine(result, doubtful, queries, rows)
+        return result
+
+    @cached_property
+    def _start(self) -> Any:
+        return pointer(self.values)
+
+    @cached_property
+    def _inverse_lengths(self) -> Singles:
+        return (1 / self.lengths).astype(np.float32)
+
+    def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
+        which, columns = np.nonzero(pairs)
+        step = max(_NUMBERS_PER_BLOCK // self.dim, 1)
+        for start in range(0, len(which), step):
+            block = which[start : start + step], columns[start : start + step]
+            result[block] = paired(queries.values[block[0]], self.values[rows[block]], self.metric)
+        return result
+
+
+def paired(left: Floats, right: Floats, metric: Metric) -> Doubles:
+    """The distance between each row of `left` and the same row of `right`, in float64."""
+    a, b = left.astype(np.float64), right.astype(np.float64, copy=False)
+    result: Doubles
+    if metric == "dot":
+        result = 0 - np.einsum("ij,ij->i", a, b)
+    elif metric == "cosine":
+        # Unlike 1 - cos, half the squared chord keeps its precision near 0.
+        a /= lengths(a)[:, None]
+        a -= b / lengths(b)[:, None]
+        result = np.minimum(np.einsum("ij,ij->i", a, a) / 2, 2)
+    else:
+        a -= b
+        result = lengths(a) if metric == "l2" else np.einsum("ij->i", np.abs(a, out=a))
+    return result
+
+
+def smallest(keys: Ints, distances: Doubles, k: int) -> Found:
+    """The k least distances in each row, with their keys; equal ones in the order of the keys."""
+    order = smallest_at(keys, distances, k)
+    return Found(keys.take(order), distances.take(order))
+
+
+def smallest_at(keys: Ints, distances: Doubles, k: int) -> Ints:
+    """As `smallest`, but gives the flat positions."""
+    count, width = distances.shape
+    order: Ints
+    if distances.size <= 256:
+        order = np.lexsort((keys, distances))[:, :k]
+    elif width > 4 * k + 64:
+        kth = np.partition(distances, k - 1)[:, k - 1 : k]
+        near = np.flatnonzero(distances <= kth)
+        query = near // width
+        near = near[np.lexsort((keys.take(near), distances.take(near), query))]
+        return near.take(np.searchsorted(query, np.arange(count))[:, None] + np.arange(k))
+    else:
+        # Sorting on one key is much faster, so only the rows that have ties pay for two.
+        order = np.argsort(distances)[:, : k + 1]
+        best = distances.take(order + np.arange(0, count * width, width)[:, None])
+        tied = np.flatnonzero(((best[:, 1:] == best[:, :-1]) & (best[:, 1:] < np.inf)).any(axis=1))
+        if len(tied):
+            order[tied] = np.lexsort((keys[tied], distances[tied]))[:, : k + 1]
+        order = order[:, :k]
+    return order if count == 1 else order + np.arange(0, count * width, width)[:, None]
