@@ -257,3 +257,8 @@ def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
 
 def optional(message: Any, field: str, default: Any = None) -> Any:
     return getattr(message, field) if message.HasField(field) else default
+
+
+def is_packed(vectors: data_pb2.Vectors) -> bool:
+    """Whether the request that holds these vectors is to be answered with packed columns."""
+    return not (vectors.values or vectors.doubles)

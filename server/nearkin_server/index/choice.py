@@ -45,7 +45,7 @@ def check_pair(settings: Settings) -> None:
         raise InvalidArgument('index="kdtree" needs a true distance, which "dot" is not')
     if settings.index in KINDS and settings.metric not in KINDS[settings.index].metrics:
         raise InvalidArgument(
-            f'index="{settings.index}" cannot serve metric="{settings.metric}"; use "auto" or "hnsw"'
+            f'index="{settings.index}" cannot serve metric="{settings.metric}"; use "auto"'
         )
 
 

@@ -87,7 +87,7 @@ class Vectors:
         if self.fast and metric == "cosine":
             self.fast = lengths.min(initial=1) > _VANISHING
         #: The cost of one distance to a row that is not in the processor's cache.
-        self.pair_seconds = 4e-8 + self.dim * (0.55e-9 if self.fast else 2.5e-9)
+        self.pair_seconds: float = 4e-8 + self.dim * (0.55e-9 if self.fast else 2.5e-9)
 
     def as_queries(self, rows: slice | Ints) -> Queries:
         return Queries.of(self.values[rows], self.lengths[rows], self.metric)

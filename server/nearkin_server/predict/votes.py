@@ -1,0 +1,80 @@
+"""Votes. Every array of voters has shape (queries, k), with the nearest voter first."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Doubles = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Vote = Literal["majority", "mean", "weighted", "softmax"]
+Ties = Literal["nearest", "smallest"]
+
+
+class Tally(NamedTuple):
+    """The votes cast. It is sparse, so the number of classes costs nothing."""
+
+    #: For each query: the winning class and its share, and how many classes have a voter.
+    winners: Ints
+    confidence: Doubles
+    counts: Ints
+    #: Those classes, in order, query after query, and their shares.
+    classes: Ints
+    shares: Doubles
+
+
+def weights(distances: Doubles, vote: Vote, temperature: float | None = None) -> Doubles:
+    """Each voter's weight, scaled so that the nearest has 1."""
+    nearest = distances[:, :1]
+    result = np.ones(distances.shape)
+    if vote == "weighted":
+        # If the nearest is at 0, so that this ratio is 0 for the rest, only those at 0 count.
+        np.divide(nearest, distances, out=result, where=distances > 0)
+    elif vote == "softmax":
+        assert temperature is not None
+        with np.errstate(over="ignore"):
+            np.exp((nearest - distances) / temperature, out=result)
+    return result
+
+
+def tally(classes: Ints, weights: Doubles, ties: Ties) -> Tally:
+    """Add up the weights by class. The classes' numbers must sort as their labels do."""
+    queries, k = classes.shape
+    first_voters = np.arange(0, queries * k, k)
+    # Sorted stably, each class forms a run that starts with its nearest voter.
+    voters = (classes.argsort(axis=1, kind="stable") + first_voters[:, None]).ravel()
+    voted = classes.take(voters)
+    starts_run = np.empty(len(voted), bool)
+    np.not_equal(voted[1:], voted[:-1], out=starts_run[1:])
+    starts_run[::k] = True
+    runs = starts_run.nonzero()[0]
+    votes = np.add.reduceat(weights.take(voters), runs)
+    query, first_runs = runs // k, runs.searchsorted(first_voters)
+
+    leads = votes == np.maximum.reduceat(votes, first_runs).take(query)
+    precedence = voters.take(runs) if ties == "nearest" else runs
+    chosen = np.minimum.reduceat(np.where(leads, precedence, len(voted)), first_runs)
+    winning = (precedence == chosen.take(query)).nonzero()[0]
+    shares = votes / np.add.reduceat(votes, first_runs).take(query)
+    voted = voted.take(runs)
+    return Tally(voted.take(winning), shares.take(winning), np.bincount(query), voted, shares)
+
+
+def average(values: Doubles, weights: Doubles) -> tuple[Doubles, Doubles]:
+    """The weighted mean of each query's values, and their weighted standard deviation."""
+    # A power of two changes no digit, and keeps sums and squares of any values finite.
+    scale = np.frexp(np.abs(values).max(axis=1, keepdims=True))[1]
+    values = np.ldexp(values, -scale)
+    total = weights.sum(axis=1)
+    mean = (weights * values).sum(axis=1) / total
+    variance = (weights * (values - mean[:, None]) ** 2).sum(axis=1) / total
+    return np.ldexp(mean, scale[:, 0]), np.ldexp(np.sqrt(variance), scale[:, 0])
+
+
+def natural_temperature(distances: Doubles) -> float:
+    """The usual gap between a row's nearest neighbour and its others, given some rows' own."""
+    gaps = distances[:, 1:] - distances[:, :1]
+    for spacing in (gaps[gaps > 0], np.abs(distances[distances != 0])):
+        if len(spacing):
+            return float(np.median(spacing))
+    return 1.0
