@@ -1,0 +1,1 @@
+"""What is kept on disk: the catalogue, the write log, manifests and segment files."""

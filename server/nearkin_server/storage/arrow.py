@@ -1,0 +1,59 @@
+"""Columns to Arrow and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from nearkin._columns import DTYPES, Column, ColumnType, gaps, objects
+
+ARROW_TYPES: dict[ColumnType, Any] = {
+    "null": pa.null(),
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "bool": pa.bool_(),
+    "string": pa.large_string(),
+    "list": pa.large_list(pa.large_string()),
+}
+_COLUMN_TYPES = {arrow: type for type, arrow in ARROW_TYPES.items()}
+
+
+def type_of(array: Any) -> ColumnType:
+    return _COLUMN_TYPES[array.type]
+
+
+def to_arrow(column: Column) -> Any:
+    type, values, present = column
+    if type == "null":
+        return pa.nulls(len(values))
+    mask = None if present is None else ~present
+    return pa.array(values, ARROW_TYPES[type], mask=mask, from_pandas=False)
+
+
+def from_arrow(array: Any) -> Column:
+    type = type_of(array)
+    if type == "null":
+        return gaps(len(array))
+    present = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+    if DTYPES[type].kind == "O":
+        return Column(type, objects(array.to_pylist()), present)
+    if present is not None:
+        array = array.fill_null(np.zeros((), DTYPES[type]).item())
+    return Column(type, array.to_numpy(zero_copy_only=False), present)
+
+
+def serialise(arrays: Mapping[str, Any], note: str = "") -> Any:
+    """Arrays of one length, and a note, as a buffer."""
+    batch = pa.record_batch(list(arrays.values()), names=list(arrays), metadata={"note": note})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def deserialise(data: Any) -> tuple[dict[str, Any], str]:
+    """The arrays, which are views of `data`, and the note."""
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+    return arrays, batch.schema.metadata[b"note"].decode()

@@ -1,0 +1,88 @@
+"""The names of collections and aliases."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from nearkin._limits import quoted
+from nearkin.errors import DataLoss, NotFound
+from nearkin_server.storage import requests
+from nearkin_server.storage.database import Database, Execute, checksum
+from nearkin_server.storage.requests import Request
+
+TABLES = [
+    """CREATE TABLE IF NOT EXISTS catalogue (
+        one INTEGER PRIMARY KEY, checksum TEXT NOT NULL, body TEXT NOT NULL)""",
+    requests.TABLE,
+]
+_OWNER = "catalogue"
+
+
+@dataclass(frozen=True)
+class Names:
+    """The catalogue at one moment."""
+
+    #: The uid of each collection.
+    uids: Mapping[str, str] = field(default_factory=dict)
+    #: The name of each alias's collection.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    version: int = 0
+
+    def uid(self, reference: str) -> str:
+        """The uid that a name, an alias or a uid stands for."""
+        if uid := self.uids.get(self.aliases.get(reference, reference)):
+            return uid
+        if reference in self.uids.values():
+            return reference
+        if reference.startswith("@"):
+            raise NotFound("the collection has been dropped")
+        raise NotFound(f"no collection is named {quoted(reference)}")
+
+    def name(self, uid: str) -> str:
+        return next(name for name, candidate in self.uids.items() if candidate == uid)
+
+    def aliases_of(self, name: str) -> list[str]:
+        return sorted(alias for alias, target in self.aliases.items() if target == name)
+
+
+class Catalogue:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def create(self) -> None:
+        """Make it empty, unless it exists."""
+        self.database.create_tables(TABLES)
+        with self.database.transaction(_OWNER) as execute:
+            insert = "INSERT INTO catalogue VALUES (1, ?, ?) ON CONFLICT DO NOTHING"
+            execute(insert, *_sealed(Names()))
+
+    def read(self) -> Names:
+        with self.database.transaction() as execute:
+            return self._read(execute)
+
+    def change(
+        self, request: Request | None, edit: Callable[[Names, Execute], tuple[Names, Any]]
+    ) -> tuple[Names, Any]:
+        """Durably replace the names with what `edit` makes of them; return those and its reply."""
+        with self.database.transaction(_OWNER) as execute:
+            before = self._read(execute)
+            if (reply := requests.earlier_reply(execute, _OWNER, request)) is not None:
+                return before, reply
+            edited, reply = edit(before, execute)
+            after = Names(edited.uids, edited.aliases, before.version + 1)
+            execute("UPDATE catalogue SET checksum = ?, body = ?", *_sealed(after))
+            requests.forget_old(execute, _OWNER)
+            requests.record(execute, _OWNER, request, reply)
+        return after, reply
+
+    def _read(self, execute: Execute) -> Names:
+        for stored, body in execute("SELECT checksum, body FROM catalogue"):
+            if checksum(str(body).encode()) == stored:
+                return Names(**json.loads(body))
+        raise DataLoss(f"{self.database.name} is damaged: the catalogue fails its checksum")
+
+
+def _sealed(names: Names) -> tuple[str, str]:
+    body = json.dumps(asdict(names))
+    return checksum(body.encode()), body

@@ -1,0 +1,96 @@
+"""A data directory: its format version, its lock and its layout."""
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+import filelock
+
+from nearkin._limits import quoted
+from nearkin.errors import DataLoss, FailedPrecondition
+from nearkin_server.storage import files, log
+from nearkin_server.storage.catalogue import Catalogue
+from nearkin_server.storage.database import Sqlite
+from nearkin_server.storage.entries import Head
+from nearkin_server.storage.files import Files
+from nearkin_server.storage.log import Log
+
+FORMAT = 1
+
+
+class Directory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._format = path / "FORMAT"
+        self._collections = path / "collections"
+        try:
+            self._check_format()
+            files.make_directory(path)
+            self._lock = filelock.FileLock(path / "LOCK", mode=0o600, thread_local=False)
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise FailedPrecondition(f"{path} is in use by another nearkin process") from None
+        except OSError as error:
+            raise FailedPrecondition(f"{path} cannot be used for data: {error}") from None
+        try:
+            # Without its catalogue, a directory's collections must not pass for leftovers.
+            is_new = not (self._collections.is_dir() and any(self._collections.iterdir()))
+            self.catalogue = Catalogue(Sqlite(path / "catalogue.sqlite", create=is_new))
+            if is_new:
+                self.catalogue.create()
+                files.make_directory(self._collections)
+            if not self._format.exists():
+                self._write_format()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def create(self, uid: str, head: Head) -> None:
+        """Lay out an empty collection. Until the catalogue names it, it is a leftover."""
+        home = self._home(uid)
+        files.make_directory(home / "segments")
+        database = Sqlite(home / "log.sqlite", create=True)
+        try:
+            database.create_tables(log.TABLES)
+            with database.transaction(uid) as execute:
+                Log(database, uid).create(execute, head, shards=1)
+        finally:
+            database.close()
+        files.sync(home)
+
+    def open(self, uid: str) -> tuple[Log, Files]:
+        home = self._home(uid)
+        if not (home / "segments").is_dir():
+            raise DataLoss(f"{home / 'segments'} is missing")
+        return Log(Sqlite(home / "log.sqlite"), uid), Files(home / "segments")
+
+    def remove_all_but(self, uids: Collection[str]) -> None:
+        for home in set(self._collections.iterdir()) - set(map(self._home, uids)):
+            if len(home.name) == 32 and home.is_dir():
+                shutil.rmtree(home)
+
+    def close(self) -> None:
+        self.catalogue.database.close()
+        self._lock.release()
+
+    def _home(self, uid: str) -> Path:
+        return self._collections / uid.removeprefix("@")
+
+    def _check_format(self) -> None:
+        if not self._format.exists():
+            return
+        text = self._format.read_text(errors="replace")
+        product, _, number = text.strip().partition(" ")
+        if product != "nearkin" or not number.isdecimal():
+            raise FailedPrecondition(f"{self._format} is not nearkin's: it holds {quoted(text)}")
+        if int(number) > FORMAT:
+            raise FailedPrecondition(
+                f"{self.path} has format {number}, and this release reads up to {FORMAT}; "
+                "upgrade nearkin"
+            )
+
+    def _write_format(self) -> None:
+        draft = self._format.with_suffix(".new")
+        files.write_private(draft, [f"nearkin {FORMAT}\n".encode()])
+        draft.replace(self._format)
+        files.sync(self.path)

@@ -1,0 +1,136 @@
+"""A collection's numbered write log, and the manifests that let it be trimmed."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from nearkin.errors import DataLoss
+from nearkin_server.storage import requests
+from nearkin_server.storage.database import Database, Execute, checksum
+from nearkin_server.storage.entries import Entry, Head
+from nearkin_server.storage.requests import Request
+
+TABLES = [
+    """CREATE TABLE IF NOT EXISTS heads (
+        collection TEXT PRIMARY KEY, checksum TEXT NOT NULL, body BYTEA NOT NULL)""",
+    """CREATE TABLE IF NOT EXISTS entries (
+        collection TEXT NOT NULL, position BIGINT NOT NULL, checksum TEXT NOT NULL,
+        body BYTEA NOT NULL, PRIMARY KEY (collection, position))""",
+    """CREATE TABLE IF NOT EXISTS manifests (
+        collection TEXT NOT NULL, shard INTEGER NOT NULL, version BIGINT NOT NULL,
+        position BIGINT NOT NULL, checksum TEXT NOT NULL, body BYTEA NOT NULL,
+        PRIMARY KEY (collection, shard))""",
+    requests.TABLE,
+]
+
+
+class Trimmed(Exception):
+    """The entries asked for are gone, because a manifest covers them."""
+
+
+class Manifest(NamedTuple):
+    """The files that hold one shard as of `head`."""
+
+    head: Head
+    segments: list[dict[str, Any]]
+    #: Counts the shard's manifests.
+    version: int = 0
+
+
+class Log:
+    def __init__(self, database: Database, collection: str) -> None:
+        self.database = database
+        self._collection = collection
+
+    def create(self, execute: Execute, head: Head, shards: int) -> None:
+        execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(head.to_json()))
+        for shard in range(shards):
+            row = (self._collection, shard, 0, head.position, *_sealed([head.to_json(), []]))
+            execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def head(self) -> Head:
+        with self.database.transaction() as execute:
+            return self._head(execute)
+
+    def append(
+        self, request: Request | None, prepare: Callable[[Head], tuple[Entry | None, Any]]
+    ) -> tuple[Entry | None, Any, int]:
+        """Durably add the entry that `prepare` makes from the latest head, with its reply.
+
+        Returns the entry, the reply and the log's position. A request that was seen before
+        gets its earlier reply, and no entry.
+        """
+        collection = self._collection
+        with self.database.transaction(collection) as execute:
+            head = self._head(execute)
+            if (reply := requests.earlier_reply(execute, collection, request)) is not None:
+                return None, reply, head.position
+            entry, reply = prepare(head)
+            if entry:
+                head, body = entry.head, memoryview(entry.encode())
+                row = (collection, head.position, checksum(body), body)
+                execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
+                update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
+                execute(update, *_sealed(head.to_json()), collection)
+            requests.record(execute, collection, request, reply)
+        return entry, reply, head.position
+
+    def entries(self, after: int, until: int) -> Iterator[Entry]:
+        query = "SELECT checksum, body FROM entries WHERE collection = ? AND position = ?"
+        for position in range(after + 1, until + 1):
+            with self.database.transaction() as execute:
+                rows = execute(query, self._collection, position)
+                if not rows and position <= self._covered(execute):
+                    raise Trimmed
+            entry = Entry.decode(self._verified(rows, f"write {position}"))
+            if entry.head.position != position:
+                raise self._damage(f"write {position}")
+            yield entry
+
+    def manifest(self, shard: int) -> Manifest:
+        query = "SELECT checksum, body, version FROM manifests WHERE collection = ? AND shard = ?"
+        with self.database.transaction() as execute:
+            self._head(execute)
+            rows = execute(query, self._collection, shard)
+        head, segments = json.loads(self._verified(rows, "the manifest"))
+        return Manifest(Head.from_json(head), segments, rows[0][2])
+
+    def replace_manifest(self, shard: int, manifest: Manifest) -> bool:
+        """Store the successor of the present manifest, and trim what all shards now cover.
+
+        Returns False, changing nothing, if another has taken its place first.
+        """
+        collection, head = self._collection, manifest.head
+        with self.database.transaction(collection) as execute:
+            replaced = execute(
+                """UPDATE manifests SET version = ?, position = ?, checksum = ?, body = ?
+                WHERE collection = ? AND shard = ? AND version = ? RETURNING version""",
+                *(manifest.version, head.position, *_sealed([head.to_json(), manifest.segments])),
+                *(collection, shard, manifest.version - 1),
+            )
+            if replaced:
+                trim = "DELETE FROM entries WHERE collection = ? AND position <= ?"
+                execute(trim, collection, self._covered(execute))
+                requests.forget_old(execute, collection)
+        return bool(replaced)
+
+    def _covered(self, execute: Execute) -> int:
+        query = "SELECT min(position) FROM manifests WHERE collection = ?"
+        return int(execute(query, self._collection)[0][0] or 0)
+
+    def _head(self, execute: Execute) -> Head:
+        rows = execute("SELECT checksum, body FROM heads WHERE collection = ?", self._collection)
+        return Head.from_json(json.loads(self._verified(rows, "the head of the log")))
+
+    def _verified(self, rows: Any, what: str) -> bytes:
+        if not rows or not isinstance(body := rows[0][1], bytes) or checksum(body) != rows[0][0]:
+            raise self._damage(what)
+        return body
+
+    def _damage(self, what: str) -> DataLoss:
+        return DataLoss(f"{self.database.name} is damaged: {what} is missing or fails its checksum")
+
+
+def _sealed(value: Any) -> tuple[str, bytes]:
+    body = json.dumps(value).encode()
+    return checksum(body), body
