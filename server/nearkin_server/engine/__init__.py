@@ -1,0 +1,1 @@
+"""Collections: snapshots, filters, query plans, writes and background work."""

@@ -1,0 +1,70 @@
+"""The threads that do background work for every shard in a process."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+Task = Callable[[], None]
+
+_POLL_SECONDS = 0.1
+
+
+class Client(Protocol):
+    def next_merge(self) -> Task | None: ...
+
+    def next_contest(self) -> Task | None: ...
+
+    def next_check(self) -> Task | None: ...
+
+
+class Background:
+    """Of the two threads that merge, one at most takes a long job, so short ones never wait."""
+
+    def __init__(self, spare_memory: Callable[[], float]) -> None:
+        self.spare_memory = spare_memory
+        self.long_job = threading.Lock()
+        self.contest = threading.Lock()
+        self._clients: list[Client] = []
+        self._closed = False
+        self._woken = threading.Condition()
+        self._threads = [
+            # Daemons, so that a program which forgets to close its engine still ends.
+            threading.Thread(target=self._work, args=[ask], name=f"nearkin-{ask}", daemon=True)
+            for ask in ("next_merge", "next_merge", "next_contest", "next_check")
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def add(self, client: Client) -> None:
+        with self._woken:
+            self._clients = [*self._clients, client]
+
+    def remove(self, client: Client) -> None:
+        with self._woken:
+            self._clients = [other for other in self._clients if other is not client]
+
+    def wake(self) -> None:
+        with self._woken:
+            self._woken.notify_all()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, ask: str) -> None:
+        while not self._closed:
+            if not self._round(ask):
+                with self._woken:
+                    if not self._closed:
+                        self._woken.wait(_POLL_SECONDS)
+
+    def _round(self, ask: str) -> bool:
+        """Give each client a turn, and tell whether any had work."""
+        worked = False
+        for client in self._clients:
+            if task := getattr(client, ask)():
+                task()
+                worked = True
+        return worked

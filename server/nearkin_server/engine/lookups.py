@@ -1,0 +1,292 @@
+"""Calls that return neighbours: by vector, by radius, by stored id and by examples."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nearkin import _limits as limits
+from nearkin._columns import ID, LABEL, Column, concatenate
+from nearkin._schema import Schema
+from nearkin._vectors import Floats, Matrix, lengths
+from nearkin.errors import InvalidArgument
+from nearkin_server import workers
+from nearkin_server.engine.reads import fetch
+from nearkin_server.engine.sieve import Exclusion, Fetch, Sieve, sift
+from nearkin_server.engine.source import STAMP, Neighbors, Scope, Source
+from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, Vectors
+from nearkin_server.predict.variety import diversify
+
+Strategy = Literal["average", "best"]
+
+_LEAST_POOL = 50
+_NUMBERS_AT_ONCE = 1 << 23
+
+
+class Options(NamedTuple):
+    k: int
+    scope: Scope
+    fields: Sequence[str] = ()
+    exclusion: Exclusion | None = None
+    diversity: float = 0
+    group_by: str | None = None
+    per_group: int = 1
+
+
+class Examples(NamedTuple):
+    ids: Column | None
+    matrix: Matrix | None
+    weights: Doubles
+
+
+def queries_of(schema: Schema, matrix: Matrix, what: str = "queries") -> Queries:
+    workers.expect(matrix.values.size * 2e-9)
+    _, values, sizes = schema.points(matrix, what)
+    return Queries.of(values, sizes, schema.settings.metric)
+
+
+def check_volume(queries: int, k: int, source: Source, scope: Scope) -> None:
+    if queries * k > limits.NEIGHBORS:
+        size = queries * max(min(k, source.count(scope)), 1)
+        limits.check("queries times k", size, limits.NEIGHBORS)
+
+
+def search(source: Source, matrix: Matrix, options: Options) -> Neighbors:
+    queries = queries_of(source.head.schema, matrix)
+    if not (options.exclusion or options.diversity or options.group_by):
+        check_volume(queries.size, options.k, source, options.scope)
+        return source.neighbours(queries, options.k, options.scope, _names(source, options.fields))
+    return _select(source, _nearest(source, queries, options), queries.size, options, [])
+
+
+def within(
+    source: Source, matrix: Matrix, radius: float, options: Options
+) -> tuple[Neighbors, Mask]:
+    """The nearest rows in range, up to k, and whether each query has more."""
+    if not np.isfinite(radius) or (radius < 0 and source.head.schema.settings.metric != "dot"):
+        raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
+    queries, k = queries_of(source.head.schema, matrix), options.k
+    fetch = _nearest(source, queries, options)
+    found = _select(source, fetch, queries.size, options._replace(k=k + 1), [], radius)
+    truncated = found.counts > k
+    keep = np.ones(len(found.distances), bool)
+    keep[found.counts.cumsum()[truncated] - 1] = False
+    return found.take(found.counts - truncated, keep), truncated
+
+
+def similar(
+    source: Source, origin: Source | None, ids: Column, skip: bool, options: Options
+) -> Neighbors:
+    """Search with the vectors that these ids have in `origin`, or here and without themselves."""
+    settings = (origin or source).head.schema.settings
+    size = ids.size * settings.dim * settings.precision.itemsize
+    limits.check("the bytes of the ids' vectors", size, limits.REPLY_BYTES)
+    check_volume(ids.size, options.k, source, options.scope)
+    found, matrix = _stored_vectors(origin or source, ids, skip)
+    queries = queries_of(source.head.schema, matrix, "the source's vectors")
+    if options.exclusion:
+        exclusion = options.exclusion.checked(source.head.schema, ids.size).for_some(found)
+        options = options._replace(exclusion=exclusion)
+    own = [] if origin else [Exclusion(ids.take(found), np.ones(queries.size, np.int64))]
+    return _select(source, _nearest(source, queries, options), queries.size, options, own)
+
+
+def recommend(
+    source: Source,
+    origin: Source | None,
+    positive: Examples,
+    negative: Examples,
+    strategy: Strategy,
+    options: Options,
+) -> Neighbors:
+    likes = _read_examples(source, origin, positive, "positive")
+    dislikes = _read_examples(source, origin, negative, "negative")
+    if likes is None:
+        raise InvalidArgument("recommend needs at least one positive example")
+    if strategy == "best":
+        fetch = _nearest_to_any(source, likes, dislikes, options)
+    else:
+        fetch = _nearest(source, _average(source.head.schema, likes, dislikes), options)
+    ids = (
+        [] if origin else [side.ids for side in (positive, negative) if side.ids and side.ids.size]
+    )
+    return _select(source, fetch, 1, options, [Exclusion(concatenate(ids))] if ids else [])
+
+
+def _names(source: Source, fields: Sequence[str]) -> list[str]:
+    schema = source.head.schema
+    names = [ID, LABEL] if LABEL in schema.types else [ID]
+    if fields:
+        limits.check("the number of fields", len(fields), limits.FIELDS)
+        for name in fields:
+            schema.type_of(name)
+        names += [name for name in dict.fromkeys(fields) if name not in (ID, LABEL)]
+    return names
+
+
+def _working_names(source: Source, options: Options) -> list[str]:
+    names = _names(source, options.fields)
+    if options.group_by and source.head.schema.type_of(options.group_by) == "list":
+        raise InvalidArgument(f"group_by cannot use {options.group_by!r}, which holds lists")
+    return names + [name for name in [options.group_by] if name and name not in names]
+
+
+def _nearest(source: Source, queries: Queries, options: Options) -> Fetch:
+    names = _working_names(source, options)
+
+    def fetch(some: Ints, width: int) -> tuple[Neighbors, bool]:
+        chosen = queries if len(some) == queries.size else queries.take(some)
+        found = source.neighbours(chosen, width, options.scope, names)
+        return found, len(found.distances) < len(some) * width
+
+    return fetch
+
+
+def _select(
+    source: Source,
+    fetch: Fetch,
+    queries: int,
+    options: Options,
+    exclusions: list[Exclusion],
+    radius: float = np.inf,
+) -> Neighbors:
+    """Leave out what is excluded, then cap the groups, then diversify what is left."""
+    schema, k = source.head.schema, options.k
+    if not 0 <= options.diversity <= 1:
+        raise InvalidArgument(f"diversity must be from 0 to 1, but is {options.diversity}")
+    if options.exclusion:
+        exclusions = [*exclusions, options.exclusion.checked(schema, queries)]
+    pool = k
+    if options.diversity:
+        pool = max(4 * limits.check("k, with diversity,", k, limits.DIVERSE_K), _LEAST_POOL)
+    check_volume(queries, pool, source, options.scope)
+    exclusions = [exclusion for exclusion in exclusions if exclusion.ids.size]
+    sieve = Sieve(exclusions, options.group_by, options.per_group, radius)
+    found = sift(fetch, queries, pool, sieve, options.scope.recall == 1)
+    if options.diversity and len(found.distances):
+        found = _diversified(source, found, k, options.diversity)
+    names = _names(source, options.fields)
+    return found._replace(columns={name: found.columns[name] for name in names})
+
+
+def _diversified(source: Source, found: Neighbors, k: int, diversity: float) -> Neighbors:
+    counts, width = found.counts, int(found.counts.max())
+    is_real = np.arange(width) < counts[:, None]
+    places = np.where(is_real, (counts.cumsum() - counts)[:, None] + np.arange(width), 0)
+    distances = np.where(is_real, found.distances[places], np.inf)
+    k, dim = min(k, width), source.head.schema.settings.dim
+
+    def pick(chunk: slice) -> Ints:
+        own = places[chunk]
+        pool = _vectors_of(source, found.columns[ID].take(own.ravel()))
+        rows = np.arange(own.size).reshape(own.shape)
+        turns = diversify(
+            distances[chunk],
+            k,
+            diversity,
+            lambda last: pool.distances(pool.as_queries(rows[:, 0] + last), rows),
+        )
+        return np.take_along_axis(own, turns, axis=1)
+
+    seconds = k * (5e-5 + places.size * (2e-8 + dim * 2e-10))
+    most = max(_NUMBERS_AT_ONCE // (width * dim), 1)
+    picks = np.concatenate(workers.in_chunks(pick, len(counts), seconds, most))
+    return found.take(np.minimum(counts, k), picks[is_real[:, :k]])
+
+
+def _stored_vectors(source: Source, ids: Column, skip: bool = False) -> tuple[Mask, Matrix]:
+    found, rows = fetch(source, ids, [], skip, vectors=True)
+    assert rows.matrix
+    return found, Matrix(rows.matrix.values, source.head.schema.feature_names)
+
+
+def _vectors_of(source: Source, ids: Column) -> Vectors:
+    schema = source.head.schema
+    _, values, sizes = schema.points(_stored_vectors(source, ids)[1], "vectors")
+    return Vectors(values, sizes, schema.settings.metric)
+
+
+class _Weighted(NamedTuple):
+    queries: Queries
+    weights: Doubles
+
+
+def _read_examples(
+    source: Source, origin: Source | None, examples: Examples, what: str
+) -> _Weighted | None:
+    ids, matrix, weights = examples
+    if ids and matrix:
+        raise InvalidArgument(f"the {what} examples must be ids or vectors, not both")
+    count = ids.size if ids else len(matrix.values) if matrix else 0
+    limits.check(f"the number of {what} examples", count, limits.EXAMPLES)
+    if len(weights) not in (0, count):
+        raise InvalidArgument(f"there are {len(weights)} weights for {count} {what} examples")
+    if len(weights) and not ((weights >= 1e-100) & (weights <= 1e100)).all():
+        raise InvalidArgument(f"the {what} weights must be positive and finite")
+    if ids and count:
+        matrix = _stored_vectors(origin or source, ids)[1]
+    if not matrix or not count:
+        return None
+    queries = queries_of(source.head.schema, matrix, what)
+    return _Weighted(queries, weights if len(weights) else np.ones(count))
+
+
+def _average(schema: Schema, likes: _Weighted, dislikes: _Weighted | None) -> Queries:
+    settings = schema.settings
+
+    def mean(side: _Weighted) -> Floats:
+        shares = side.weights / side.weights.sum()
+        if settings.metric == "cosine":  # a vector's length says nothing there
+            shares = shares / side.queries.lengths
+        return np.asarray(np.einsum("i,ij->j", shares, side.queries.values))
+
+    target = 2 * mean(likes) - mean(dislikes) if dislikes else mean(likes)
+    values = target.astype(settings.precision)[None]
+    size = lengths(values)
+    if settings.metric == "cosine" and size[0] < 1e-7:
+        raise InvalidArgument("the examples cancel out, and leave no direction to search in")
+    return Queries.of(values, size, settings.metric)
+
+
+def _nearest_to_any(
+    source: Source, likes: _Weighted, dislikes: _Weighted | None, options: Options
+) -> Fetch:
+    """Rows by their weighted distance to the nearest positive, unless a negative is nearer."""
+    names = [*_working_names(source, options), STAMP]
+    settings = source.head.schema.settings
+
+    def weighted(distances: Doubles, weights: Doubles) -> Doubles:
+        """A heavier example draws rows nearer, whether distances are positive or negative."""
+        weights = weights[:, None]
+        return np.where(distances > 0, distances / weights, distances * weights)
+
+    def nearest(side: _Weighted, ids: Column) -> Doubles:
+        def measure(chunk: slice) -> Doubles:
+            pool = _vectors_of(source, ids.take(chunk))
+            rows = np.tile(np.arange(pool.size), (side.queries.size, 1))
+            return np.asarray(
+                weighted(pool.distances(side.queries, rows), side.weights).min(axis=0)
+            )
+
+        seconds = ids.size * side.queries.size * (2e-8 + settings.dim * 2e-10)
+        most = max(_NUMBERS_AT_ONCE // 8 // max(settings.dim, side.queries.size), 1)
+        return np.concatenate(workers.in_chunks(measure, ids.size, seconds, most))
+
+    def fetch(_: Ints, width: int) -> tuple[Neighbors, bool]:
+        check_volume(likes.queries.size, width, source, options.scope)
+        found = source.neighbours(likes.queries, width, options.scope, names)
+        exhausted = found.table.shape[1] < width
+        scores = weighted(found.table, likes.weights)
+        # Past the end of one positive's list, a row may be missing that belongs there.
+        known = np.flatnonzero(scores < (np.inf if exhausted else scores[:, -1].min()))
+        stamps, first = np.unique(found.columns[STAMP].values[known], return_index=True)
+        known = known[first]
+        ids = found.columns[ID].take(known)
+        distances = nearest(likes, ids)
+        order = np.lexsort((stamps, distances))
+        if dislikes:
+            order = order[(distances <= nearest(dislikes, ids))[order]]
+        ranked = found.take(np.array([len(order)]), known[order])
+        return ranked._replace(distances=distances[order]), exhausted
+
+    return fetch

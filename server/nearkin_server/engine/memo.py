@@ -1,0 +1,33 @@
+"""Statistics of a collection that are dear to compute, and that drift slowly."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+from nearkin_server import workers
+from nearkin_server.engine.source import Scope, Source
+
+T = TypeVar("T")
+
+#: A value is computed again once writes have named this share of the rows that it came from.
+_DRIFT = 0.1
+_KEPT = 32
+
+
+class Memo:
+    def __init__(self) -> None:
+        self._values: dict[Hashable, tuple[float, Any]] = {}
+        self._lock = threading.RLock()
+
+    def get(self, key: Hashable, source: Source, scope: Scope, compute: Callable[[], T]) -> T:
+        changes = source.head.changes
+        good_until, value = self._values.get(key, (-1, None))
+        if changes > good_until:
+            workers.expect(1)
+            with self._lock:  # callers that come together compute it once
+                good_until, value = self._values.get(key, (-1, None))
+                if changes > good_until:
+                    value = compute()
+                    kept = dict(list(self._values.items())[-_KEPT:])
+                    self._values = kept | {key: (changes + _DRIFT * source.count(scope), value)}
+        return cast(T, value)

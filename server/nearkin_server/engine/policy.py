@@ -1,0 +1,94 @@
+"""Which segments to merge and index next. This only reads statistics and returns a plan.
+
+Every segment adds to the cost of a search, and every merge rewrites and reindexes its rows. So a
+segment is merged only once the smaller ones together about match it: each row is rewritten a
+logarithmic number of times, the segments stay as few, and no small write causes a large rebuild.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_SIMILAR = 0.75
+_DEAD_SHARE = 0.2
+# During a load that nobody searches, merging early would only be done over.
+_SIMILAR_IN_BULK = 15
+_MEMORY_BYTES_IN_BULK = 256 << 20
+_MEMORY_BYTES = 4 << 20
+
+
+class Stats(NamedTuple):
+    live: int
+    dead: int
+    indexed: bool
+    in_memory: bool
+    #: Whether new rows still join it.
+    is_tail: bool = False
+
+
+class Limits(NamedTuple):
+    row_bytes: int
+    #: The live rows from which a segment gets an index, and up to which segments are merged.
+    least_indexed: float
+    most_rows: float
+
+
+class Job(NamedTuple):
+    #: Positions among the statistics.
+    members: list[int]
+    gets_index: bool
+
+
+def next_job(segments: Sequence[Stats], limits: Limits, bulk: bool) -> Job | None:
+    by_size = sorted(range(len(segments)), key=lambda number: segments[number].live)
+    sealed = [number for number in by_size if not segments[number].is_tail]
+    plain = [number for number in sealed if not segments[number].indexed]
+    in_memory = [number for number in plain if segments[number].in_memory]
+
+    def rows(numbers: Sequence[int]) -> int:
+        return sum(segments[number].live for number in numbers)
+
+    def fitting(numbers: Sequence[int]) -> list[int]:
+        total, chosen = 0, list[int]()
+        for number in numbers:
+            total += segments[number].live
+            if total > limits.most_rows and chosen:
+                break
+            chosen.append(number)
+        return chosen
+
+    def pile(numbers: Sequence[int], factor: float, start: int = 0) -> list[int]:
+        """The longest run from the smallest whose largest is matched by the rest, with `start`."""
+        total, end = start, 0
+        for place, number in enumerate(numbers):
+            size = segments[number].live
+            if total + size > limits.most_rows:
+                break
+            if total and total >= factor * size:
+                end = place + 1
+            total += size
+        return list(numbers[:end])
+
+    def job(members: list[int]) -> Job:
+        keeps_index = any(segments[number].indexed for number in members)
+        return Job(members, rows(members) >= limits.least_indexed and (keeps_index or not bulk))
+
+    worn = [
+        n for n in sealed if segments[n].dead >= _DEAD_SHARE * (segments[n].live + segments[n].dead)
+    ]
+    memory = sum(segments[n].live + segments[n].dead for n in in_memory) * limits.row_bytes
+    if bulk:
+        if memory > _MEMORY_BYTES_IN_BULK:
+            return job(fitting(in_memory))
+        members = (
+            pile(plain, _SIMILAR_IN_BULK)
+            or [n for n in worn if segments[n].dead > segments[n].live][:1]
+        )
+        return job(members) if members else None
+
+    indexed = [number for number in sealed if segments[number].indexed]
+    waiting = fitting([number for number in reversed(by_size) if not segments[number].indexed])
+    if rows(waiting) >= limits.least_indexed:
+        return job(waiting + pile(indexed, _SIMILAR, rows(waiting)))
+    if members := pile(plain, _SIMILAR) or pile(indexed, _SIMILAR) or worn[:1]:
+        return job(members)
+    return job(fitting(in_memory)) if memory > _MEMORY_BYTES else None

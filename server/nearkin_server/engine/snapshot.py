@@ -1,0 +1,188 @@
+"""A collection, or one shard of it, at one position of its log. Readers hold no lock."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from nearkin._columns import Column, concatenate, gaps
+from nearkin._schema import Batch
+from nearkin._vectors import Matrix
+from nearkin_server import workers
+from nearkin_server.engine.cells import digest, sorted_distinct
+from nearkin_server.engine.filters import compile_filter
+from nearkin_server.engine.segment import Segment
+from nearkin_server.engine.source import Classes, Neighbors, Scope
+from nearkin_server.index.searcher import Target
+from nearkin_server.index.vectors import Allowed, Doubles, Ints, Mask, Queries, smallest_at
+from nearkin_server.storage.arrow import from_arrow
+from nearkin_server.storage.entries import Head
+
+
+class Places(NamedTuple):
+    """Where some rows are: in which segment, and at which of its rows."""
+
+    #: One number stands for them all.
+    segments: Ints | int
+    rows: Ints
+
+
+class Observer:
+    """Knows how much effort live queries need, and is shown them."""
+
+    stretch: float = 1
+    #: The `time.monotonic` of the latest search.
+    last_search = -math.inf
+
+    def saw(self, queries: Queries, k: int, scope: Scope) -> None:
+        """These were answered by an approximate index."""
+
+
+class Snapshot:
+    def __init__(self, head: Head, segments: Sequence[Segment], observer: Observer) -> None:
+        self.head = head
+        self.segments = segments
+        self.observer = observer
+        self._classes: dict[str, Classes] = {}
+
+    def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
+        plans: set[str] = set()
+        self.observer.last_search = time.monotonic()
+        places, distances = self.nearest(queries, k, scope, self.observer.stretch, plans)
+        if len(plans) > ("exact" in plans):
+            self.observer.saw(queries, k, scope)
+        counts = np.empty(queries.size, np.int64)
+        counts.fill(distances.shape[1])
+        return Neighbors(counts, distances.ravel(), self.columns(places, names), plans)
+
+    def nearest(
+        self, queries: Queries, k: int, scope: Scope, stretch: float, plans: set[str]
+    ) -> tuple[Places, Doubles]:
+        target = Target(scope.recall or self.head.schema.settings.recall, stretch)
+        owners, parts = [], []
+        for number, allowed in enumerate(self._allowed(scope)):
+            if allowed.count and queries.size:
+                searcher = self.segments[number].searcher
+                parts.append(
+                    searcher.nearest(queries, min(k, allowed.count), allowed, target, plans)
+                )
+                owners.append(number)
+        if not parts:
+            plans.add("exact")
+            return Places(0, np.empty(0, np.int64)), np.empty((queries.size, 0))
+        if len(parts) == 1:
+            return Places(owners[0], parts[0].rows.ravel()), parts[0].distances
+        pairs = zip(owners, parts, strict=True)
+        stamps = np.concatenate([self.segments[n].body.stamps.take(p.rows) for n, p in pairs], 1)
+        rows, distances = (np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True))
+        best = smallest_at(stamps, distances, min(k, rows.shape[1]))
+        segments = np.repeat(owners, [part.rows.shape[1] for part in parts])
+        flat = best.ravel()
+        return Places(segments.take(flat % len(segments)), rows.take(flat)), distances.take(best)
+
+    def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
+        found, places = self.locate(ids)
+        return found, self._batch(places, names, vectors)
+
+    def scan(
+        self,
+        order: str,
+        after: int,
+        limit: int,
+        scope: Scope,
+        names: Sequence[str],
+        vectors: bool = False,
+    ) -> Batch:
+        parts = [np.empty((3, 0), np.int64)]
+        for number, allowed in enumerate(self._allowed(scope)):
+            keys, rows = self.segments[number].in_order(order, allowed)
+            start = keys.searchsorted(after, "right")
+            keys, rows = keys[start : start + limit], rows[start : start + limit]
+            parts.append(np.stack([keys, np.full(len(keys), number), rows]))
+        keys, segments, rows = np.concatenate(parts, axis=1)
+        first = keys.argsort(kind="stable")[:limit]
+        return self._batch(Places(segments[first], rows[first]), [*names, order], vectors)
+
+    def count(self, scope: Scope) -> int:
+        return sum(allowed.count for allowed in self._allowed(scope))
+
+    def classes(self, name: str) -> Classes:
+        if name not in self._classes:
+            self._classes[name] = classes_of([segment.distinct(name) for segment in self.segments])
+        return self._classes[name]
+
+    def locate(self, ids: Column) -> tuple[Mask, Places]:
+        """Which of the ids are live, and where those are."""
+        workers.expect(ids.size * len(self.segments) * 3e-7)
+        segments, rows = np.zeros(ids.size, np.int64), np.full(ids.size, -1)
+        for number, segment in enumerate(self.segments if ids.size else ()):
+            own = segment.find(ids)
+            segments[own >= 0] = number
+            np.maximum(rows, own, out=rows)
+        found = rows >= 0
+        return found, Places(0 if len(self.segments) == 1 else segments[found], rows[found])
+
+    def columns(self, places: Places, names: Sequence[str]) -> dict[str, Column]:
+        types = self.head.schema.types
+        if not len(places.rows):
+            return {
+                name: gaps(0, "int" if name[0] == "\0" else types.get(name, "null"))
+                for name in names
+            }
+
+        def read(segment: Segment, name: str, rows: Ints) -> Column:
+            if name in types and name not in segment.columns and name not in segment.body.keys:
+                return gaps(len(rows), types[name])
+            return segment.cells(name).take(rows)
+
+        if isinstance(places.segments, int):
+            segment = self.segments[places.segments]
+            return {name: read(segment, name, places.rows) for name in names}
+        groups, back = self._grouped(places)
+        return {
+            name: concatenate([read(segment, name, rows) for segment, rows in groups]).take(back)
+            for name in names
+        }
+
+    def _batch(self, places: Places, names: Sequence[str], vectors: bool) -> Batch:
+        matrix = None
+        if vectors:
+            settings = self.head.schema.settings
+            workers.expect(len(places.rows) * settings.dim * 5e-9)
+            values = np.empty((len(places.rows), settings.dim), settings.precision)
+            for number in np.unique(places.segments) if len(values) else ():
+                own = slice(None) if isinstance(places.segments, int) else places.segments == number
+                values[own] = self.segments[number].body.vectors[places.rows[own]]
+            matrix = Matrix(values)
+        return Batch(self.columns(places, names), matrix)
+
+    def _grouped(self, places: Places) -> tuple[list[tuple[Segment, Ints]], Ints | slice]:
+        """The rows by segment, and the order that puts them back."""
+        segments = np.asarray(places.segments)
+        sizes = np.bincount(segments)
+        numbers = sizes.nonzero()[0].tolist()
+        if len(numbers) == 1:
+            return [(self.segments[numbers[0]], places.rows)], slice(None)
+        positions = [(segments == number).nonzero()[0] for number in numbers]
+        back = np.empty(len(segments), np.int64)
+        back[np.concatenate(positions)] = np.arange(len(segments))
+        pairs = zip(numbers, positions, strict=True)
+        return [(self.segments[number], places.rows.take(own)) for number, own in pairs], back
+
+    def _allowed(self, scope: Scope) -> list[Allowed]:
+        where, having = scope.where, scope.having
+        condition = None if where is None else compile_filter(where, self.head.schema)
+        return [segment.allowed(condition, having) for segment in self.segments]
+
+
+def classes_of(parts: Sequence[Any]) -> Classes:
+    """The union of Arrow arrays that are each sorted and distinct."""
+    parts = [part for part in parts if len(part)]
+    workers.expect(sum(map(len, parts)) * 2e-7)
+    if not parts:
+        return Classes(gaps(0), "none")
+    labels = from_arrow(parts[0] if len(parts) == 1 else sorted_distinct(pa.concat_arrays(parts)))
+    return Classes(labels, digest(labels))

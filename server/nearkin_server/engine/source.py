@@ -1,0 +1,103 @@
+"""The small protocol that every feature reads through. It speaks ids and columns, never row
+numbers, so one snapshot and a set of shards can both stand behind it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._columns import Column, concatenate
+from nearkin._schema import Batch
+from nearkin.filters import Filter
+from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
+from nearkin_server.storage.entries import Head
+
+# Columns that every row has, under names that no field can take.
+#: When the row was last written: (log position, place in that write). It breaks distance ties.
+STAMP = "\0stamp"
+#: The stamp at which its id first came. A rewrite keeps it, so a scan meets each row once.
+BORN = "\0born"
+#: A hash of that, which orders the rows at random.
+LOT = "\0lot"
+PLACE_BITS = 22
+
+
+class Scope(NamedTuple):
+    """Which rows a read considers, and how surely a search finds the nearest of them."""
+
+    where: Filter | None = None
+    #: A column in which the rows must have a value.
+    having: str | None = None
+    #: 1 asks for exact search; None, for the collection's target.
+    recall: float | None = None
+
+
+class Neighbors(NamedTuple):
+    """Each query's rows in turn, as flat columns."""
+
+    counts: Ints
+    distances: Doubles
+    columns: dict[str, Column]
+    plans: set[str]
+
+    @property
+    def table(self) -> Doubles:
+        """The distances by query, where the counts are equal."""
+        return self.distances.reshape(
+            len(self.counts), len(self.distances) // max(len(self.counts), 1)
+        )
+
+    def take(self, counts: Ints, places: slice | NDArray[Any]) -> "Neighbors":
+        columns = {name: column.take(places) for name, column in self.columns.items()}
+        return Neighbors(counts, self.distances[places], columns, self.plans)
+
+    @classmethod
+    def join(cls, parts: Sequence["Neighbors"]) -> "Neighbors":
+        return cls(
+            np.concatenate([part.counts for part in parts]),
+            np.concatenate([part.distances for part in parts]),
+            {
+                name: concatenate([part.columns[name] for part in parts])
+                for name in parts[0].columns
+            },
+            set().union(*(part.plans for part in parts)),
+        )
+
+
+class Classes(NamedTuple):
+    #: Sorted.
+    labels: Column
+    digest: str
+
+
+class Source(Protocol):
+    """A collection at one position of its log."""
+
+    @property
+    def head(self) -> Head: ...
+
+    def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
+        """For each query, the nearest min(k, matching) rows, with the named columns."""
+
+    def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
+        """Which of the ids exist, and the rows of those in the same order."""
+
+    def scan(
+        self,
+        order: str,
+        after: int,
+        limit: int,
+        scope: Scope,
+        names: Sequence[str],
+        vectors: bool = False,
+    ) -> Batch:
+        """The first rows above `after` by `BORN` or `LOT`, with that column too.
+
+        By `LOT`, they are a random sample that does not depend on how rows are stored.
+        """
+
+    def count(self, scope: Scope) -> int: ...
+
+    def classes(self, name: str) -> Classes:
+        """The distinct values of a column among live rows."""

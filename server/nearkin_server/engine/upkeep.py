@@ -1,0 +1,347 @@
+"""Background work on one shard: merging, indexing, checkpoints, contests and recall checks."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+
+from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin_server import workers
+from nearkin_server.engine import policy
+from nearkin_server.engine.apply import is_tail_sized
+from nearkin_server.engine.background import Background, Task
+from nearkin_server.engine.merging import Merge
+from nearkin_server.engine.recall import RecallWatch
+from nearkin_server.engine.segment import Body, Segment
+from nearkin_server.engine.shard import Shard
+from nearkin_server.engine.source import PLACE_BITS
+from nearkin_server.index import build, choice
+
+logger = logging.getLogger(__name__)
+
+#: Seconds without a write after which a load is over, the log is saved, and a contest may start.
+LOAD_PAUSE = 0.5
+SAVE_PAUSE = 5.0
+CONTEST_PAUSE = 30.0
+_SEARCHED_WITHIN = 5.0
+_LOG_BYTES = 16 << 20
+_SEGMENT_BYTES = 4 << 30
+_SEGMENT_ROWS = 8 << 20
+# Up to this many numbers, starting a process would take about as long as the build.
+_SHORT_JOB_NUMBERS = 6 << 20
+_SHORT_JOB_ROWS = 100_000
+
+
+class Upkeep:
+    def __init__(self, name: str, shard: Shard, watch: RecallWatch, background: Background) -> None:
+        self.error: str | None = None
+        self._name = name
+        self._shard = shard
+        self._watch = watch
+        self._background = background
+        self._settings = settings = shard.snapshot.head.schema.settings
+        row_bytes = settings.dim * settings.precision.itemsize
+        most = min(_SEGMENT_BYTES // row_bytes, _SEGMENT_ROWS)
+        self._limits = policy.Limits(row_bytes, choice.least_indexed_rows(settings), most)
+        self._short_rows = min(_SHORT_JOB_NUMBERS // settings.dim, _SHORT_JOB_ROWS)
+        self._changed = threading.Condition(shard.lock)
+        self._running = 0
+        self._closed = False
+        self._saving = False
+        self._hurry_until = self._retry_at = 0.0
+        self._failures = 0
+        self._idle_at: object = None
+        self._failed_stretch = 0.0
+        self._optimizing: Future[None] | None = None
+
+    # What the background threads ask for.
+
+    def next_merge(self) -> Task | None:
+        shard, now = self._shard, time.monotonic()
+        if shard.snapshot is self._idle_at or now < self._retry_at:
+            return None
+        with self._changed:
+            searched = now - self._watch.last_search < _SEARCHED_WITHIN
+            bulk = now - shard.last_write < LOAD_PAUSE and not searched and now > self._hurry_until
+            sources, index = self._plan(bulk)
+            slot = self._background.long_job if self._is_long(sources, index) else None
+            if slot and not slot.acquire(blocking=False):
+                sources, index = self._plan(bulk, self._short_rows)
+                slot, sources = None, [] if self._is_long(sources, index) else sources
+            if sources:
+                shard.claimed.update(source.body for source in sources)
+                return self._task(lambda: self._merge(sources, index, slot))
+            if self._needs_checkpoint(now):
+                self._saving = True
+                return self._task(self._checkpoint)
+            if shard.saved is shard.snapshot and not shard.claimed and not self._plan(False)[0]:
+                self._idle_at = shard.snapshot
+        return None
+
+    def next_contest(self) -> Task | None:
+        shard, watch, now = self._shard, self._watch, time.monotonic()
+        if shard.snapshot is not self._idle_at and not watch.has_failed:
+            return None
+        failed = watch.has_failed and watch.stretch > 2 * self._failed_stretch
+        if now < self._retry_at or not (failed or now - shard.last_write > CONTEST_PAUSE):
+            return None
+        rows = sum(segment.live.count for segment in shard.snapshot.segments)
+        for segment in self._contestants(again=failed):
+            if 4 * segment.live.count >= rows or 2 * segment.live.count >= self._limits.most_rows:
+                self._failed_stretch = watch.stretch if failed else self._failed_stretch
+                return self._task(lambda: self._contest(segment.body, again=failed))  # noqa: B023
+        return None
+
+    def next_check(self) -> Task | None:
+        if not self._watch.is_due:
+            return None
+        return self._task(lambda: self._watch.check(self._shard.snapshot), reports=False)
+
+    # What callers ask for.
+
+    def wait_until_indexed(self, position: int, seconds: float) -> bool:
+        """Whether, within the time, no work is left on unindexed rows up to this log position."""
+
+        def is_done() -> bool:
+            shard = self._shard
+            due = shard.claimed | {source.body for source in self._plan(False)[0]}
+            return self._closed or not any(
+                segment.body in due and segment.body.stamps[0] >> PLACE_BITS <= position
+                for segment in shard.snapshot.segments
+                if not segment.indexing
+            )
+
+        with self._changed:
+            self._hurry_until = time.monotonic() + seconds + 1
+            failures = self._failures
+            self._retry_at = min(self._retry_at, time.monotonic() + 0.5)
+            self._background.wake()
+            done = self._changed.wait_for(is_done, seconds)
+            self._hurry_until = 0 if done else self._hurry_until
+            if self._closed:
+                raise Unavailable("the collection is closing")
+            if not done and self._failures > failures:
+                raise FailedPrecondition(f"indexing failed, and will be tried again: {self.error}")
+            return done
+
+    def optimize(self, start: bool, seconds: float) -> bool:
+        """Whether optimizing ends within the time. It is started if asked, or if none is known."""
+        with self._changed:
+            future = self._optimizing
+            if future is None or (start and future.done()):
+                future = self._optimizing = Future()
+                task = self._task(self._optimize, future)
+                threading.Thread(target=task, name="nearkin-optimize", daemon=True).start()
+        try:
+            future.result(seconds)
+        except TimeoutError:
+            return False
+        return True
+
+    def close(self) -> None:
+        """Stop the work that is running, and start no more."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._running)
+
+    # The work.
+
+    def _task(
+        self, work: Callable[[], None], outcome: Future[None] | None = None, reports: bool = True
+    ) -> Task:
+        def run() -> None:
+            failure: NearkinError | None = None
+            with self._changed:
+                self._running += 1
+            try:
+                with workers.Allowance(alone=True):
+                    work()
+                if reports:
+                    self.error, self._failures = None, 0
+            except build.Stopped:
+                failure = Unavailable("the collection is closing")
+            except Exception as error:
+                logger.exception("background work on %r failed", self._name)
+                self.error, self._failures = f"{type(error).__name__}: {error}", self._failures + 1
+                self._retry_at = time.monotonic() + min(0.25 * 2.0 ** min(self._failures, 10), 60)
+                failure = FailedPrecondition(f"optimizing failed: {self.error}")
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+            if outcome:
+                outcome.set_exception(failure) if failure else outcome.set_result(None)
+
+        return run
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise build.Stopped
+
+    def _plan(self, bulk: bool, most_rows: float = math.inf) -> tuple[list[Segment], bool]:
+        shard = self._shard
+        segments = shard.snapshot.segments
+        free = [s for s in segments if s.body not in shard.claimed and s.live.count <= most_rows]
+        stats = [
+            policy.Stats(
+                live=segment.live.count,
+                dead=segment.body.size - segment.live.count,
+                indexed=segment.indexing is not None,
+                in_memory=not segment.body.is_mapped,
+                is_tail=segment is segments[-1] and is_tail_sized(segment),
+            )
+            for segment in free
+        ]
+        limits = self._limits._replace(most_rows=min(most_rows, self._limits.most_rows))
+        job = None if self._closed else policy.next_job(stats, limits, bulk)
+        return ([free[number] for number in job.members], job.gets_index) if job else ([], False)
+
+    def _is_long(self, sources: Sequence[Segment], index: bool) -> bool:
+        rows = sum(source.live.count for source in sources)
+        return rows > self._short_rows or (index and choice.builds_graph(self._settings))
+
+    def _needs_checkpoint(self, now: float) -> bool:
+        shard = self._shard
+        if self._saving or self._closed or shard.saved is shard.snapshot:
+            return False
+        # Rows that wait in memory for a merge would be written twice.
+        waiting = sum(s.body.vectors.nbytes for s in shard.snapshot.segments if not s.body.files)
+        return now - shard.last_write > SAVE_PAUSE or shard.logged_bytes > _LOG_BYTES + 2 * waiting
+
+    def _checkpoint(self) -> None:
+        try:
+            self._check_open()
+            self._save()
+        finally:
+            self._saving = False
+
+    def _save(self) -> None:
+        self._shard.checkpoint()
+        if time.monotonic() - self._shard.last_write > LOAD_PAUSE:
+            self._shard.log.database.reclaim()
+
+    def _merge(
+        self, sources: Sequence[Segment], index: bool, slot: "threading.Lock | None" = None
+    ) -> None:
+        """Replace claimed segments with one. It is indexed first, so searches never slow down."""
+        shard = self._shard
+        sources = sorted(sources, key=lambda source: source.body.stamps[0])
+        try:
+            with self._workspace() as prefix:
+                merge, first = Merge(sources), sources[0].body
+                whole = len(sources) == 1 and merge.size == first.size and first.is_mapped
+                body = first if whole else shard.store.write_merge(merge, sources, prefix)
+                built = Segment.of(body, {})
+                if index:
+                    built = self._index(built, prefix, apart=self._is_long(sources, index))
+                body.prepare()
+
+                def swap(segments: Sequence[Segment]) -> list[Segment]:
+                    merged = merge.segment(body, segments)
+                    merged = replace(merged, searcher=built.searcher, indexing=built.indexing)
+                    gone = {source.body for source in sources}
+                    rest = [segment for segment in segments if segment.body not in gone]
+                    return [merged, *rest] if merged.live.count else rest
+
+                shard.rearrange(swap)
+        finally:
+            with self._changed:
+                shard.claimed.difference_update(source.body for source in sources)
+                self._changed.notify_all()
+            if slot:
+                slot.release()
+        self._save()
+
+    @contextmanager
+    def _workspace(self) -> Iterator[str]:
+        self._check_open()
+        store = self._shard.store
+        with store.workspace() as prefix:
+            try:
+                yield prefix
+            except BaseException:
+                # At once, since a full disk may be the cause.
+                store.files.remove(name for name in store.files.names() if name.startswith(prefix))
+                raise
+
+    def _order(self, body: Body, prefix: str) -> build.Order:
+        files = self._shard.store.files
+        rows = files.path(body.files.get("points") or body.files["vectors"])
+        return build.Order(str(rows), str(files.directory / prefix), self._settings)
+
+    def _index(self, segment: Segment, prefix: str, apart: bool) -> Segment:
+        order, store = self._order(segment.body, prefix), self._shard.store
+        built = build.build_apart(order, lambda: not self._closed) if apart else build.build(order)
+        return store.with_index(segment, store.adopt(built, contested=False))
+
+    def _contestants(self, again: bool = False) -> list[Segment]:
+        return [
+            segment
+            for segment in self._shard.snapshot.segments
+            if self._settings.index == "auto" and segment.indexing
+            if again or not segment.indexing.contested
+        ]
+
+    def _contest(self, body: Body, again: bool = False) -> None:
+        """Give a segment the winner of a contest, unless it is merged away meanwhile."""
+        shard, watch = self._shard, self._watch
+
+        def is_wanted() -> bool:
+            return not self._closed and any(s.body is body for s in self._contestants(again))
+
+        while not self._background.contest.acquire(timeout=0.1):
+            self._check_open()
+        try:
+            with self._workspace() as prefix:
+                order = replace(self._order(body, prefix), contest=True)
+                order = replace(order, memory=self._background.spare_memory() / 2)
+                if watch.has_failed:
+                    live = shard.store.files.write(prefix + "queries", [watch.recent_queries()])
+                    order = replace(order, live=str(shard.store.files.path(live)))
+                indexing = shard.store.adopt(build.build_apart(order, is_wanted), contested=True)
+                searcher = shard.store.with_index(Segment.of(body, {}), indexing).searcher
+                shard.rearrange(
+                    lambda segments: [
+                        replace(s, searcher=searcher, indexing=indexing) if s.body is body else s
+                        for s in segments
+                    ]
+                )
+                watch.forget()
+        except (build.Stopped, RuntimeError):
+            if is_wanted():
+                raise
+            self._check_open()
+        finally:
+            self._background.contest.release()
+        self._save()
+
+    def _optimize(self) -> None:
+        shard, limits = self._shard, self._limits
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or not shard.claimed)
+            self._check_open()
+            groups: list[list[Segment]] = [[]]
+            for segment in sorted(shard.snapshot.segments, key=lambda s: s.body.stamps[0]):
+                if sum(s.live.count for s in [*groups[-1], segment]) > limits.most_rows:
+                    groups.append([])
+                groups[-1].append(segment)
+            groups = [group for group in groups if group and not self._is_optimal(group)]
+            shard.claimed.update(segment.body for group in groups for segment in group)
+        try:
+            while groups:
+                group = groups.pop()
+                self._merge(group, sum(s.live.count for s in group) >= limits.least_indexed)
+        finally:
+            with self._changed:
+                shard.claimed.difference_update(s.body for group in groups for s in group)
+        for segment in self._contestants():
+            self._contest(segment.body)
+
+    def _is_optimal(self, group: Sequence[Segment]) -> bool:
+        first = group[0]
+        settled = first.indexing or first.live.count < self._limits.least_indexed
+        return len(group) == 1 and first.live.mask is None and bool(settled)

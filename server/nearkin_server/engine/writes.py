@@ -1,0 +1,120 @@
+"""Checking writes and turning them into log entries."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nearkin import _limits as limits
+from nearkin._columns import ID, Column
+from nearkin._schema import Batch, Schema
+from nearkin._vectors import Matrix
+from nearkin.errors import InvalidArgument
+from nearkin.filters import Filter
+from nearkin_server.engine.cells import index_in
+from nearkin_server.engine.collection import Collection
+from nearkin_server.engine.reads import fetch
+from nearkin_server.engine.source import BORN, Scope, Source
+from nearkin_server.storage.entries import Action, Entry, Head
+from nearkin_server.storage.requests import Request
+
+# Ids above this leave `add` where it is, or one huge id would leave it no room.
+_FOLLOWED_IDS = 2**62
+
+Prepared = tuple[Entry | None, Any]
+
+
+def upsert(collection: Collection, batch: Batch, request: Request | None) -> int:
+    if ID not in batch.columns or not batch.matrix:
+        raise InvalidArgument("upsert needs ids and vectors")
+
+    def prepare(source: Source) -> Prepared:
+        schema, rows = _checked(source.head.schema, batch)
+        rows = _last_of_each(rows)
+        return _entry("put", rows, source.head, schema), rows.size
+
+    return int(collection.write(request, prepare))
+
+
+def add(collection: Collection, batch: Batch, request: Request | None) -> Column:
+    if ID in batch.columns or not batch.matrix:
+        raise InvalidArgument("add needs vectors, and takes no ids")
+
+    def ids_from(first: int) -> Column:
+        return Column("int", np.arange(first, first + batch.size))
+
+    def prepare(source: Source) -> Prepared:
+        head, first = source.head, source.head.next_id
+        if head.schema.type_of(ID) == "string":
+            raise InvalidArgument("add picks integer ids, but this collection's are strings")
+        while (
+            first + batch.size > _FOLLOWED_IDS
+            and (taken := source.get(ids_from(first), [])[0]).any()
+        ):
+            first += int(np.flatnonzero(taken)[-1]) + 1
+        columns = {ID: ids_from(first), **batch.columns}
+        schema, rows = _checked(head.schema, batch._replace(columns=columns))
+        return _entry("put", rows, replace(head, next_id=first + rows.size), schema), first
+
+    limits.check("the number of rows", batch.size, limits.ROWS)
+    return ids_from(collection.write(request, prepare))
+
+
+def update(collection: Collection, batch: Batch, skip: bool, request: Request | None) -> int:
+    if ID not in batch.columns or batch.matrix:
+        raise InvalidArgument("update needs ids, and takes no vectors; use upsert for those")
+    if len(batch.columns) == 1:
+        raise InvalidArgument("update needs labels or metadata; to clear a cell, pass [None]")
+
+    def prepare(source: Source) -> Prepared:
+        schema, rows = _checked(source.head.schema, batch)
+        rows = _last_of_each(rows.take(fetch(source, rows.columns[ID], [], skip)[0]))
+        return _entry("update", rows, source.head, schema), rows.size
+
+    return int(collection.write(request, prepare))
+
+
+def delete(
+    collection: Collection, ids: Column | None, where: Filter | None, request: Request | None
+) -> int:
+    if ids is None and where is None:
+        raise InvalidArgument("delete needs ids or a filter")
+
+    def prepare(source: Source) -> Prepared:
+        doomed = ids
+        if where is not None:
+            scope = Scope(where)
+            doomed = source.scan(BORN, -1, source.count(scope), scope, [ID]).columns[ID]
+            if ids is not None:
+                doomed = doomed.take(index_in(doomed, source.head.schema.ids(ids)) >= 0)
+        assert doomed is not None
+        rows = _last_of_each(fetch(source, doomed, [ID], skip=True)[1])
+        return _entry("delete", rows, source.head, source.head.schema), rows.size
+
+    return int(collection.write(request, prepare))
+
+
+def _checked(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:
+    limits.check("the number of rows", batch.size, limits.ROWS)
+    matrix = batch.matrix and Matrix(schema.points(batch.matrix, "vectors").vectors)
+    schema, columns = schema.admit(batch)
+    return schema, Batch(columns, matrix)
+
+
+def _last_of_each(batch: Batch) -> Batch:
+    ids = batch.columns[ID]
+    if ids.size < 2 or (ids.type == "int" and (ids.values[:-1] < ids.values[1:]).all()):
+        return batch
+    is_last = index_in(ids, ids.take(slice(None, None, -1))) == np.arange(ids.size)[::-1]
+    return batch if is_last.all() else batch.take(is_last)
+
+
+def _entry(action: Action, rows: Batch, head: Head, schema: Schema) -> Entry | None:
+    if not rows.size:
+        return None
+    ids, next_id = rows.columns[ID], head.next_id
+    if action == "put" and ids.type == "int":
+        next_id = max(
+            next_id, int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS)) + 1
+        )
+    return Entry(action, rows, Head(schema, head.position + 1, next_id, head.changes + rows.size))
