@@ -1,6 +1,7 @@
 """Spreading work over the cores, and the allowance of time that a thread works under."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -83,6 +84,9 @@ def cores() -> int:
 @cache
 def _helpers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(cores() - 1, 1), "nearkin-helper")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # threads do not survive a fork
 
 
 def in_chunks(

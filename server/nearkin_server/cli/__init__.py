@@ -1,0 +1,1 @@
+"""The `nearkin` command. All but `serve` work through the SDK."""

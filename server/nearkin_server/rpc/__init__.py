@@ -1,0 +1,1 @@
+"""The gRPC adapter: the only part of the server that knows protobuf."""

@@ -1,0 +1,94 @@
+"""Handlers for collections as wholes."""
+
+from typing import Any
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin.errors import InvalidArgument
+from nearkin.v1 import collections_pb2 as pb
+from nearkin_server.engine.engine import Engine
+from nearkin_server.storage.database import checksum
+from nearkin_server.storage.requests import Request
+
+_POLL_SECONDS = 1.0
+
+
+def request_of(message: Any) -> Request | None:
+    if not message.request_id:
+        return None
+    digest = checksum(message.SerializeToString(deterministic=True))
+    return Request(
+        limits.check_name("request_id", message.request_id), type(message).__name__ + digest
+    )
+
+
+def create_collection(engine: Engine, request: pb.CreateCollectionRequest) -> Any:
+    stated = wire.read_settings(request.settings)
+    uid = engine.create(request.name, stated, request.exist_ok, request_of(request))
+    return pb.CreateCollectionResponse(info=_describe(engine, uid))
+
+
+def get_collection(engine: Engine, request: pb.GetCollectionRequest) -> Any:
+    return pb.GetCollectionResponse(info=_describe(engine, request.collection))
+
+
+def list_collections(engine: Engine, request: pb.ListCollectionsRequest) -> Any:
+    names = engine.names()
+    return pb.ListCollectionsResponse(
+        names=sorted(names.uids), aliases=names.aliases, uids=names.uids
+    )
+
+
+def drop_collection(engine: Engine, request: pb.DropCollectionRequest) -> Any:
+    engine.drop(request.name, request_of(request))
+    return pb.DropCollectionResponse()
+
+
+def set_aliases(engine: Engine, request: pb.SetAliasesRequest) -> Any:
+    engine.set_aliases(request.aliases, request.remove, request_of(request))
+    return pb.SetAliasesResponse()
+
+
+def wait_until_indexed(engine: Engine, request: pb.WaitUntilIndexedRequest) -> Any:
+    uid, position = read_token(request.token, 1) if request.token else (request.collection, None)
+    [collection] = engine.resolve(uid)
+    position = collection.source().head.position if position is None else position
+    done = collection.wait_until_indexed(position, _POLL_SECONDS)
+    return pb.WaitUntilIndexedResponse(token="" if done else token(collection.uid, position))
+
+
+def optimize(engine: Engine, request: pb.OptimizeRequest) -> Any:
+    [collection] = engine.resolve(
+        *read_token(request.token, 0) if request.token else [request.collection]
+    )
+    done = collection.optimize(not request.token, _POLL_SECONDS)
+    return pb.OptimizeResponse(token="" if done else token(collection.uid))
+
+
+def token(uid: str, *numbers: int) -> str:
+    """Lets a later call go on in the same collection, wherever its alias has moved."""
+    return ":".join([uid, *map(str, numbers)])
+
+
+def read_token(text: str, numbers: int) -> tuple[Any, ...]:
+    uid, *parts = text.split(":", numbers)
+    if len(parts) != numbers or not all(
+        p.isascii() and p.isdecimal() and len(p) < 19 for p in parts
+    ):
+        raise InvalidArgument(f"{limits.quoted(text)} is not a token from an earlier response")
+    return uid, *map(int, parts)
+
+
+def _describe(engine: Engine, reference: str) -> pb.CollectionInfo:
+    [collection] = engine.resolve(reference)
+    schema = collection.source().head.schema
+    info = pb.CollectionInfo(
+        name=collection.name,
+        uid=collection.uid,
+        aliases=engine.names().aliases_of(collection.name),
+        columns={column: wire.TYPE_NUMBERS[type] for column, type in schema.types.items()},
+        feature_names=schema.feature_names,
+        **vars(collection.status()),
+    )
+    wire.write_settings(info.settings, schema.settings)
+    return info

@@ -1,0 +1,173 @@
+"""Deciding where each call runs, and merging the calls that are waiting together.
+
+A call is first tried on the event loop, since a thread hop costs more than a small search. If
+it announces more work than `_QUICK_SECONDS`, it is abandoned and goes to a pool.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError
+from nearkin_server import workers
+from nearkin_server.engine.engine import Engine
+from nearkin_server.rpc.methods import Method
+
+_QUICK_SECONDS = 0.003
+_SMALL_BYTES = 64 << 10
+_MERGED_QUERIES = 256
+
+
+class Call:
+    __slots__ = ("data", "deadline", "later", "method", "payload", "request", "result", "rows")
+
+    def __init__(self, method: Method, payload: bytes, timeout: float | None) -> None:
+        self.method = method
+        self.payload = payload
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.request: Any = None
+        #: The queries of a call that can be merged, taken out of its request.
+        self.data = b""
+        self.rows = 0
+        #: The serialised response, or the error.
+        self.result: bytes | NearkinError = b""
+        #: Set if the call went to a pool; done when the result is there.
+        self.later: asyncio.Future[None] | None = None
+
+    def parse(self) -> None:
+        try:
+            self.request = self.method.request.FromString(self.payload)
+        except DecodeError as error:
+            raise InvalidArgument(f"the request cannot be read: {error}") from None
+
+    def merge_key(self) -> Hashable:
+        """Equal for calls that differ only in their queries."""
+        request = self.request
+        if not self.method.merges:
+            return self
+        queries = request.queries
+        data, rows = queries.packed, queries.rows
+        is_whole = data and len(data) == rows * queries.dim * (8 if queries.dtype == 2 else 4)
+        if not is_whole or (self.method.name == "Search" and request.exclude.counts):
+            return self
+        self.data, self.rows = data, rows
+        queries.packed, queries.rows = b"", 0
+        return self.method.name, request.SerializeToString()
+
+
+class Dispatcher:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._waiting: list[Call] = []
+        # More threads than cores, so that a long call does not hold up shorter ones. Writers
+        # and waiters block, and so have pools of their own.
+        self._readers = ThreadPoolExecutor(max(8, 2 * workers.cores()), "nearkin-read")
+        self._writers = ThreadPoolExecutor(8, "nearkin-write")
+        self._waiters = ThreadPoolExecutor(32, "nearkin-wait")
+        #: By merge key: how many groups are in a pool, and the calls that wait for one to end.
+        self._running: dict[Hashable, int] = {}
+        self._queued: dict[Hashable, list[Call]] = {}
+
+    async def submit(self, calls: Sequence[Call]) -> None:
+        """On return, each call has its `result` or its `later`."""
+        self._waiting += calls
+        await asyncio.sleep(0)  # calls that the loop has ready now can join
+        waiting, self._waiting = self._waiting, []
+        groups: dict[Hashable, list[Call]] = {}
+        for call in waiting:
+            if not call.method.may_be_quick or len(call.payload) > _SMALL_BYTES:
+                self._defer(call, [call])
+                continue
+            try:
+                call.parse()
+            except InvalidArgument as error:
+                call.result = error
+            else:
+                groups.setdefault(
+                    call.merge_key() if len(waiting) > 1 or self._running else call, []
+                ).append(call)
+        for key, group in groups.items():
+            try:
+                with workers.Allowance(budget=_QUICK_SECONDS, alone=True):
+                    self._run(group)
+            except workers.NotQuick:
+                self._defer(key, group)
+
+    async def drained(self) -> None:
+        while self._running:
+            await asyncio.sleep(0.01)
+
+    def close(self) -> None:
+        for pool in (self._readers, self._writers, self._waiters):
+            pool.shutdown(cancel_futures=True)
+
+    def _defer(self, key: Hashable, group: list[Call]) -> None:
+        loop = asyncio.get_running_loop()
+        for call in group:
+            call.later = loop.create_future()
+        self._queued.setdefault(key, []).extend(group)
+        self._start(key)
+
+    def _start(self, key: Hashable) -> None:
+        """Give a key's queued calls to a pool. While every core has some, more gather."""
+        while key in self._queued and self._running.get(key, 0) < workers.cores():
+            queued = self._queued.pop(key)
+            count = max(_MERGED_QUERIES // max(max(call.rows for call in queued), 1), 1)
+            group = queued[:count]
+            if queued[count:]:
+                self._queued[key] = queued[count:]
+            method = group[0].method
+            pool = (
+                self._waiters if method.waits else self._writers if method.writes else self._readers
+            )
+            self._running[key] = self._running.get(key, 0) + 1
+            work = asyncio.get_running_loop().run_in_executor(pool, self._run_in_time, group)
+            work.add_done_callback(lambda _, group=group: self._finish(key, group))  # type: ignore[misc]
+
+    def _finish(self, key: Hashable, group: list[Call]) -> None:
+        for call in group:
+            if call.later and not call.later.done():
+                call.later.set_result(None)
+        self._running[key] -= 1
+        if not self._running[key]:
+            del self._running[key]
+        self._start(key)
+
+    def _run_in_time(self, group: list[Call]) -> None:
+        now, wanted = time.monotonic(), []
+        for call in group:
+            if now > call.deadline or (call.later and call.later.cancelled()):
+                call.result = DeadlineExceeded("the deadline passed before the work began")
+            else:
+                wanted.append(call)
+        if wanted:
+            # A write is never abandoned half-way.
+            deadline = math.inf if wanted[0].method.writes else max(c.deadline for c in wanted)
+            with workers.Allowance(deadline):
+                self._run(wanted)
+
+    def _run(self, group: list[Call]) -> None:
+        first = group[0]
+        try:
+            if first.request is None:
+                first.parse()
+            request, sizes = first.request, None
+            if first.data:
+                sizes = [call.rows for call in group]
+                request.queries.packed = b"".join([call.data for call in group])
+                request.queries.rows = sum(sizes)
+            responses = first.method.run(self._engine, request, sizes if len(group) > 1 else None)
+        except NearkinError as error:
+            if len(group) == 1:
+                first.result = error
+            else:  # each call has its own fate
+                for call in group:
+                    self._run([call])
+            return
+        for call, response in zip(group, responses, strict=True):
+            call.result = response.SerializeToString()

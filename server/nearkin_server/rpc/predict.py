@@ -1,0 +1,80 @@
+"""Handlers in which neighbours vote."""
+
+from typing import Any
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin._columns import LABEL, Column
+from nearkin.v1 import predict_pb2 as pb
+from nearkin_server import workers
+from nearkin_server.engine import predictions
+from nearkin_server.engine.engine import Engine
+from nearkin_server.engine.predictions import Ballot, Poll
+from nearkin_server.index.vectors import Ints
+from nearkin_server.predict.votes import Ties
+from nearkin_server.rpc.search import Sizes, scope_of, spans, write_neighbors
+
+
+def classify(engine: Engine, request: pb.ClassifyRequest, sizes: Sizes) -> list[Any]:
+    [collection] = engine.resolve(request.collection)
+    source, ballot = collection.source(), _ballot(request)
+    ties: Ties = wire.TIES.name(request.ties) or "nearest"
+    matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
+    poll, tally, labels = predictions.classify(source, collection.memo, matrix, ballot, ties)
+    classes = source.classes(ballot.target) if request.HasField("known_classes") else None
+
+    def named(codes: Ints) -> Column:
+        return labels.take(codes) if labels else Column("int", codes)
+
+    responses = []
+    for own, votes in spans(sizes, tally.counts):
+        responses.append(response := pb.ClassifyResponse())
+        wire.write_column(response.labels, named(tally.winners[own]), packed)
+        wire.write_array(response.confidence, tally.confidence[own], packed)
+        wire.write_array(response.tally_counts, tally.counts[own], packed)
+        wire.write_column(response.tally_labels, named(tally.classes[votes]), packed)
+        wire.write_array(response.tally_shares, tally.shares[votes], packed)
+        _write_poll(response.poll, poll, own, ballot.explain, packed)
+        if classes:
+            response.classes_digest = classes.digest
+            if classes.digest != request.known_classes:
+                workers.expect(classes.labels.size * 1e-7)
+                wire.write_column(response.classes, classes.labels, packed)
+    return responses
+
+
+def regress(engine: Engine, request: pb.RegressRequest, sizes: Sizes) -> list[Any]:
+    [collection] = engine.resolve(request.collection)
+    matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
+    ballot = _ballot(request)
+    poll, values, spread = predictions.regress(collection.source(), collection.memo, matrix, ballot)
+    responses = []
+    for own, _ in spans(sizes, poll.voters.counts):
+        responses.append(response := pb.RegressResponse())
+        wire.write_array(response.values, values[own], packed)
+        wire.write_array(response.spread, spread[own], packed)
+        _write_poll(response.poll, poll, own, ballot.explain, packed)
+    return responses
+
+
+def _ballot(request: pb.ClassifyRequest | pb.RegressRequest) -> Ballot:
+    return Ballot(
+        target=request.target or LABEL,
+        scope=scope_of(request),
+        k=limits.check("k", request.k, limits.K, 1) if request.HasField("k") else None,
+        vote=wire.VOTE.name(request.vote),
+        temperature=wire.optional(request, "temperature"),
+        explain=request.explain,
+    )
+
+
+def _write_poll(message: pb.Poll, poll: Poll, own: slice, explain: bool, packed: bool) -> None:
+    voters, width = poll.voters, poll.weights.shape[1]
+    message.k, message.voters, message.vote = poll.k, width, wire.VOTE.number(poll.vote)
+    if poll.temperature is not None:
+        message.temperature = poll.temperature
+    wire.write_array(message.nearest_distance, voters.distances[::width][own], packed)
+    if explain:
+        start, stop, _ = own.indices(len(voters.counts))
+        part = voters.take(voters.counts[own], slice(start * width, stop * width))
+        write_neighbors(message.neighbors, part, packed)

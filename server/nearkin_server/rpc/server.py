@@ -1,0 +1,108 @@
+"""Starting and stopping the gRPC server."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from nearkin import _limits as limits
+from nearkin._transport.common import SERVICE
+from nearkin.errors import FailedPrecondition
+from nearkin_server.engine.engine import Engine
+from nearkin_server.rpc.dispatch import Dispatcher
+from nearkin_server.rpc.service import Service
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 20
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would share the port
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
+
+
+@dataclass(frozen=True)
+class Listener:
+    host: str = "127.0.0.1"
+    #: 0 takes a free one.
+    port: int = 7464
+    #: Serve with pygrpc-native in place of grpcio.
+    native: bool = False
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+
+@asynccontextmanager
+async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
+    """Serve inside the block, at the address that it is given, and drain at its end."""
+    dispatcher = Dispatcher(engine)
+    service, server = Service(dispatcher), _new_server(listener)
+    handlers = service.handlers()
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
+    )
+    server.add_registered_method_handlers(SERVICE.full_name, handlers)
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    await health_service.set(SERVICE.full_name, "SERVING")
+    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    wanted = listener.address(listener.port)
+    try:
+        port = server.add_insecure_port(wanted)
+        await server.start()
+    except (RuntimeError, OSError):
+        raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+    try:
+        yield listener.address(port)
+    finally:
+        await health_service.enter_graceful_shutdown()
+        ending = asyncio.create_task(service.end_streams())
+        await server.stop(_DRAIN_SECONDS)
+        ending.cancel()
+        dispatcher.close()
+
+
+async def serve_until_signalled(engine: Engine, listener: Listener) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(engine, listener) as address:
+        tune_process()
+        logger.info("nearkin is ready on %s", address)
+        await stop.wait()
+
+
+def tune_process() -> None:
+    """Settings that suit a process which does nothing but serve."""
+    # By default a background thread may keep the interpreter from the event loop for 5 ms.
+    sys.setswitchinterval(0.0002)
+    gc.freeze()  # a full collection would walk every imported module, and stall calls
+    with suppress(ValueError):  # each collection holds three descriptors
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _new_server(listener: Listener) -> Any:
+    if not listener.native:
+        return grpc.aio.server(options=_OPTIONS)
+    try:
+        import pygrpc_native.aio
+    except ImportError:
+        raise FailedPrecondition('--native needs the "native" extra of nearkin') from None
+    return pygrpc_native.aio.server(options=_OPTIONS)

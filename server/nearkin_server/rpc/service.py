@@ -1,0 +1,147 @@
+"""The gRPC face of the dispatcher: a handler for each unary method, and the exchange stream."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin.errors import InvalidArgument, NearkinError
+from nearkin.v1 import service_pb2 as pb
+from nearkin_server.rpc.dispatch import Call, Dispatcher
+from nearkin_server.rpc.methods import METHODS, Method
+
+_STATUS = {status.value[0]: status for status in grpc.StatusCode}
+# A longer status is lost to gRPC's limit on metadata.
+_MESSAGE_BYTES = 2000
+
+
+async def fail(context: Any, error: NearkinError) -> None:
+    message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+    await context.abort(_STATUS[error.code], message)
+
+
+class Service:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._streams: set[asyncio.Task[Any]] = set()
+        self._ending = False
+
+    def handlers(self) -> dict[str, Any]:
+        """They take and give bytes, so that large messages are parsed off the event loop."""
+        unary = grpc.unary_unary_rpc_method_handler
+        handlers: dict[str, Any] = {
+            name: unary(self._unary(method)) for name, method in METHODS.items()
+        }
+        return handlers | {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
+
+    async def end_streams(self) -> None:
+        """Clients keep their streams open, so a graceful stop has to end them."""
+        self._ending = True
+        await self._dispatcher.drained()
+        for stream in self._streams:
+            stream.cancel()
+
+    def _unary(self, method: Method) -> Callable[[bytes, Any], Awaitable[Any]]:
+        async def handle(payload: bytes, context: Any) -> Any:
+            call = Call(method, payload, context.time_remaining())
+            await self._dispatcher.submit([call])
+            if call.later:
+                await call.later
+            if isinstance(call.result, NearkinError):
+                await fail(context, call.result)
+            return call.result
+
+        return handle
+
+    async def _exchange(self, _: object, context: Any) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._streams.add(task)
+        stream = _Stream(context, self._dispatcher)
+        try:
+            while not self._ending and (data := await context.read()) is not grpc.aio.EOF:
+                await stream.answer(data)
+            await stream.finish()
+        except InvalidArgument as error:
+            await fail(context, error)
+        except asyncio.CancelledError:
+            if not self._ending:
+                raise
+        finally:
+            self._streams.discard(task)
+            stream.abandon()
+
+
+class _Stream:
+    def __init__(self, context: Any, dispatcher: Dispatcher) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._writing = asyncio.Lock()
+        self._slow: dict[Call, int] = {}
+        self._ready: list[tuple[int, Call]] = []
+        self._sender: asyncio.Task[None] | None = None
+
+    async def answer(self, data: bytes) -> None:
+        try:
+            entries = pb.ExchangeRequest.FromString(data).calls
+        except DecodeError as error:
+            raise InvalidArgument(f"the message cannot be read: {error}") from None
+        limits.check("the number of calls in a message", len(entries), limits.STREAM_CALLS)
+        calls, quick, response = [], [], pb.ExchangeResponse(prompt=True)
+        for entry in entries:
+            method = METHODS.get(entry.method)
+            if method is None or method.writes:
+                message = f"{limits.quoted(entry.method)} is not a method without side effects"
+                response.answers.add(id=entry.id, code=InvalidArgument.code, message=message)
+            else:
+                calls.append(
+                    (entry.id, Call(method, entry.request, wire.optional(entry, "timeout")))
+                )
+        await self._dispatcher.submit([call for _, call in calls])
+        for id, call in calls:
+            if call.later:
+                self._slow[call] = id
+                call.later.add_done_callback(lambda _, call=call: self._done(call))  # type: ignore[misc]
+            else:
+                quick.append((id, call))
+        await self._send(response, quick)
+
+    async def finish(self) -> None:
+        while self._slow or self._sender:
+            await asyncio.sleep(0.005)
+
+    def abandon(self) -> None:
+        slow, self._slow = self._slow, {}
+        for work in (self._sender, *(call.later for call in slow)):
+            if work:
+                work.cancel()
+
+    def _done(self, call: Call) -> None:
+        if call in self._slow:
+            self._ready.append((self._slow.pop(call), call))
+            self._sender = self._sender or asyncio.create_task(self._send_ready())
+
+    async def _send_ready(self) -> None:
+        try:
+            while self._ready:
+                ready, self._ready = self._ready, []
+                await self._send(pb.ExchangeResponse(), ready)
+        except (grpc.RpcError, grpc.aio.BaseError):
+            pass  # the caller has gone
+        finally:
+            self._sender = None
+
+    async def _send(self, response: pb.ExchangeResponse, calls: list[tuple[int, Call]]) -> None:
+        add = response.answers.add
+        for id, call in calls:
+            result = call.result
+            if isinstance(result, NearkinError):
+                add(id=id, code=result.code, message=str(result))
+            else:
+                add(id=id, response=result)
+        async with self._writing:
+            await self._context.write(response.SerializeToString())
