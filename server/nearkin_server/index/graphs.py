@@ -28,7 +28,7 @@ class Graph(Index):
         count, k = truth.shape
         widths, depths = np.full(truth.shape, np.inf), np.full(truth.shape, np.inf)
         pending, width = np.arange(count), 0
-        for rung in LADDER[(max(4, k // 8) <= LADDER) & (512 + 4 * k >= LADDER)].tolist():
+        for rung in LADDER[(k // 32 <= LADDER) & (512 + 4 * k >= LADDER)].tolist():
             # Wide searches are dear, so they are tried in longer steps.
             if rung < width * (1 if rung < 64 else 1.13 if rung < 256 else 1.3):
                 continue

@@ -1,0 +1,195 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nearkin import FailedPrecondition, InvalidArgument, NotFound, col
+from tests import support
+
+ROWS = 300
+ids = st.integers(0, ROWS - 1)
+options = st.fixed_dictionaries(
+    {"k": st.integers(1, 20)},
+    optional={
+        "exclude": st.lists(st.integers(-5, ROWS + 5), max_size=5) | st.just(list(range(250))),
+        "diversity": st.sampled_from([0.3, 0.7, 1.0]),
+        "per_group": st.integers(1, 3),
+        "below": st.integers(0, ROWS),
+    },
+)
+
+
+class Shop:
+    """A collection beside a plain reference for it."""
+
+    def __init__(self, create, metric, name):
+        rng = np.random.default_rng(1)
+        self.metric, self.name = metric, name
+        self.rows = rng.normal(size=(ROWS, 5))
+        self.brands = [None if pick < 0.02 else f"b{int(pick**3 * 9)}" for pick in rng.random(ROWS)]
+        self.collection = create(5, metric=metric, dtype="float64")
+        metadata = {"brand": self.brands, "number": range(ROWS)}
+        self.collection.upsert(self.names(range(ROWS)), self.rows, metadata=metadata)
+
+    def names(self, numbers):
+        return list(map(self.name, numbers))
+
+    def distances(self, queries):
+        return support.distances(queries, self.rows, self.metric)
+
+    def arguments(self, options):
+        arguments = dict(options)
+        if "per_group" in options:
+            arguments["group_by"] = "brand"
+        if "below" in options:
+            arguments["where"] = col("number") < arguments.pop("below")
+        if "exclude" in options:
+            arguments["exclude"] = self.names(options["exclude"])
+        return arguments
+
+    def check(self, neighbors, scores, left_out, options):
+        banned = {*left_out, *options.get("exclude", ())}
+        taken, ranked = Counter(), []
+        for row in np.argsort(scores, kind="stable"):
+            if row not in banned and row < options.get("below", ROWS) and scores[row] < np.inf:
+                taken[self.brands[row]] += 1
+                if not self.brands[row] or taken[self.brands[row]] <= options.get("per_group", ROWS):
+                    ranked.append(row)
+        k, diversity = options["k"], options.get("diversity", 0)
+        picks = ranked[:k]
+        if diversity:
+            pool, picks = ranked[1 : max(4 * k, 50)], ranked[:1]
+            while pool and len(picks) < k:
+                apart = self.distances(self.rows[picks]).min(axis=0)
+                picks.append(max(pool, key=lambda r: diversity * apart[r] - (1 - diversity) * scores[r]))
+                pool.remove(picks[-1])
+        assert [neighbor.id for neighbor in neighbors] == self.names(picks)
+        assert [neighbor.distance for neighbor in neighbors] == pytest.approx(scores[picks])
+
+
+@pytest.fixture(params=[("l2", int), ("cosine", str), ("dot", int)], ids=lambda p: p[0])
+def shop(request, create):
+    return Shop(create, *request.param)
+
+
+def test_search_and_similar_equal_the_reference(shop):
+    @settings(max_examples=30)
+    @given(st.lists(ids, min_size=1, max_size=4), options)
+    def check(rows, options):
+        arguments, queries = shop.arguments(options), shop.rows[rows] + 0.1
+        for hits, scores in zip(
+            shop.collection.search(queries, **arguments), shop.distances(queries), strict=True
+        ):
+            shop.check(hits, scores, [], options)
+        for row, hits in zip(rows, shop.collection.similar(shop.names(rows), **arguments), strict=True):
+            shop.check(hits, shop.distances(shop.rows[row])[0], [row], options)
+
+    check()
+
+
+def test_recommend_equals_the_reference(shop):
+    @settings(max_examples=50)
+    @given(st.lists(ids, min_size=1, max_size=6, unique=True), st.data(), options)
+    def check(examples, data, options):
+        likes = data.draw(st.integers(1, len(examples)))
+        weighted, by_id, best = (data.draw(st.booleans()) for _ in range(3))
+        weights = np.linspace(0.5, 2, len(examples)) if weighted else np.ones(len(examples))
+        vectors = shop.rows[examples] + (0 if by_id else 0.1)
+        if best:
+            table = shop.distances(vectors)
+            table = np.where(table > 0, table / weights[:, None], table * weights[:, None])
+            scores = table[:likes].min(axis=0)
+            scores[table[likes:].min(axis=0, initial=np.inf) < scores] = np.inf
+        else:
+            points = vectors
+            if shop.metric == "cosine":
+                points = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+            target = np.average(points[:likes], axis=0, weights=weights[:likes])
+            if likes < len(examples):
+                target = 2 * target - np.average(points[likes:], axis=0, weights=weights[likes:])
+            scores = shop.distances(target)[0]
+        given = shop.names(examples) if by_id else vectors
+        [hits] = shop.collection.recommend(
+            positive=given[:likes],
+            negative=given[likes:],
+            positive_weights=weights[:likes] if weighted else None,
+            negative_weights=weights[likes:] if weighted else None,
+            strategy="best" if best else "average",
+            **shop.arguments(options),
+        )
+        shop.check(hits, scores, examples if by_id else [], options)
+
+    check()
+
+
+def test_each_query_can_exclude_its_own_ids(shop, rng):
+    order = np.argsort(shop.distances(shop.rows[:40]), axis=1)
+    seen = [row[: rng.choice([0, 3, 100, 295])].tolist() for row in order]
+    hits = shop.collection.search(shop.rows[:40], exclude=[shop.names(own) for own in seen])
+    for query, own in enumerate(seen):
+        shop.check(hits[query], shop.distances(shop.rows[query])[0], own, {"k": 10})
+    with pytest.raises(FailedPrecondition, match=r"from 5 to 10 neighbours.*hits\[i\]"):
+        _ = hits.ids
+    with pytest.raises(InvalidArgument, match="2 lists for 40 queries"):
+        shop.collection.search(shop.rows[:40], exclude=[[], []])
+
+
+def test_within_equals_the_reference(shop):
+    table = shop.distances(shop.rows[:20] + 0.1)
+    for share, limit in ((0.01, 1000), (0.4, 1000), (0.3, 80), (1, 1000)):
+        radius = np.quantile(table, share) + 1e-9
+        hits = shop.collection.within(shop.rows[:20] + 0.1, radius, limit=limit)
+        assert np.array_equal(hits.truncated, (table <= radius).sum(axis=1) > limit)
+        for own, scores in zip(hits, np.where(table <= radius, table, np.inf), strict=True):
+            shop.check(own, scores, [], {"k": limit})
+
+
+def test_a_radius_is_a_distance_and_is_inclusive(create):
+    shop = create()
+    shop.add([3, 4])
+    assert [shop.within([0, 0], radius).counts[0] for radius in (4.9, 5, 6)] == [0, 1, 1]
+
+
+def test_a_source_looks_ids_up_elsewhere(create):
+    users, items = create(), create()
+    users.upsert([42, 7], [[1, 0], [0, 1]])
+    items.upsert([42, 1], [[1, 0.1], [0, 1]])
+    assert items.similar([42, 7], k=1, source=users.name).ids.tolist() == [[42], [1]]
+    assert items.recommend([42], k=1, source=users.name).ids.tolist() == [[42]]
+    assert items.similar([42], source=items.name).ids.tolist() == [[1]]
+    skipping = items.similar([9, 7], source=users.name, missing="skip", exclude=[[42], [1]])
+    assert skipping.ids.tolist() == [[42]]
+    with pytest.raises(NotFound, match="id 1$"):
+        items.recommend([42], [1], source=users.name)
+
+
+def test_a_split_batch_of_ids(create):
+    shop = create(1, index="kdtree")
+    ids = shop.add(np.arange(17_000)[:, None])
+    shop.wait_until_indexed()
+    hits = shop.similar(ids[1:-2], k=1, exclude=ids[:-3, None])
+    assert np.array_equal(hits.ids[:, 0], ids[2:-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"positive": []}, "at least one positive"),
+        ({"positive": [0], "positive_weights": [1, 2]}, "2 weights for 1"),
+        ({"positive": [0], "positive_weights": [0]}, "must be positive"),
+        ({"positive": [0, [1.0, 2.0]]}, "all ids, or vectors"),
+        ({"positive": [[1, 0], [-1, 0]]}, "cancel out"),
+        ({"positive": [0], "diversity": 1.5}, "from 0 to 1"),
+        ({"positive": [0], "per_group": 2}, "needs group_by"),
+        ({"positive": [0], "group_by": "nope"}, "no field"),
+        ({"positive": [0], "strategy": "worst"}, "one of"),
+        ({"positive": [0], "exclude": ["a"]}, "has int ids"),
+    ],
+)
+def test_bad_recommendations(create, arguments, message):
+    shop = create(metric="cosine")
+    shop.add([1, 1])
+    with pytest.raises(InvalidArgument, match=message):
+        shop.recommend(**arguments)
