@@ -55,7 +55,9 @@ class Shop:
         for row in np.argsort(scores, kind="stable"):
             if row not in banned and row < options.get("below", ROWS) and scores[row] < np.inf:
                 taken[self.brands[row]] += 1
-                if not self.brands[row] or taken[self.brands[row]] <= options.get("per_group", ROWS):
+                if not self.brands[row] or taken[self.brands[row]] <= options.get(
+                    "per_group", ROWS
+                ):
                     ranked.append(row)
         k, diversity = options["k"], options.get("diversity", 0)
         picks = ranked[:k]
@@ -63,7 +65,9 @@ class Shop:
             pool, picks = ranked[1 : max(4 * k, 50)], ranked[:1]
             while pool and len(picks) < k:
                 apart = self.distances(self.rows[picks]).min(axis=0)
-                picks.append(max(pool, key=lambda r: diversity * apart[r] - (1 - diversity) * scores[r]))
+                picks.append(
+                    max(pool, key=lambda r: diversity * apart[r] - (1 - diversity) * scores[r])
+                )
                 pool.remove(picks[-1])
         assert [neighbor.id for neighbor in neighbors] == self.names(picks)
         assert [neighbor.distance for neighbor in neighbors] == pytest.approx(scores[picks])
@@ -83,7 +87,9 @@ def test_search_and_similar_equal_the_reference(shop):
             shop.collection.search(queries, **arguments), shop.distances(queries), strict=True
         ):
             shop.check(hits, scores, [], options)
-        for row, hits in zip(rows, shop.collection.similar(shop.names(rows), **arguments), strict=True):
+        for row, hits in zip(
+            rows, shop.collection.similar(shop.names(rows), **arguments), strict=True
+        ):
             shop.check(hits, shop.distances(shop.rows[row])[0], [row], options)
 
     check()
@@ -161,7 +167,7 @@ def test_a_source_looks_ids_up_elsewhere(create):
     assert items.similar([42], source=items.name).ids.tolist() == [[1]]
     skipping = items.similar([9, 7], source=users.name, missing="skip", exclude=[[42], [1]])
     assert skipping.ids.tolist() == [[42]]
-    with pytest.raises(NotFound, match="id 1$"):
+    with pytest.raises(NotFound, match=r"id 1$"):
         items.recommend([42], [1], source=users.name)
 
 

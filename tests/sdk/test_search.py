@@ -32,13 +32,15 @@ def test_search_equals_the_oracle(create, rng, metric, dtype):
 
 def test_hits_as_arrays_and_as_rows(create):
     shop = create()
-    shop.upsert(["a", "b"], [[3, 4], [6, 8]], labels=[1, None], metadata={"p": [9.5, 2], "q": [1, 2]})
+    shop.upsert(
+        ["a", "b"], [[3, 4], [6, 8]], labels=[1, None], metadata={"p": [9.5, 2], "q": [1, 2]}
+    )
     hits = shop.search([0, 0], k=7, fields=["p"])
     assert (len(hits), hits.counts.tolist(), hits.plan) == (1, [2], "exact")
     assert hits.labels.tolist() == [[1, None]]
     assert hits.metadata["p"].tolist() == [[9.5, 2]]
     assert list(hits) == [[Neighbor("a", 5, 1, {"p": 9.5}), Neighbor("b", 10, None, {"p": 2})]]
-    with pytest.raises(InvalidArgument, match="no field is named 'r'.*'p', 'q'"):
+    with pytest.raises(InvalidArgument, match=r"no field is named 'r'.*'p', 'q'"):
         shop.search([0, 0], fields=["r"])
 
 

@@ -28,7 +28,9 @@ def test_votes_equal_scikit_learns(create, name, metric):
             result = shop.classify(queries, vote=vote, ties="smallest")
             assert np.array_equal(result.classes, peer.classes_)
             assert np.array_equal(result.labels, peer.predict(queries))
-            np.testing.assert_allclose(result.probabilities, peer.predict_proba(queries), 0, tolerance)
+            np.testing.assert_allclose(
+                result.probabilities, peer.predict_proba(queries), 0, tolerance
+            )
 
 
 def test_padding_never_votes(create):

@@ -1,0 +1,119 @@
+"""The life of a client: closing, forking, pickling and failing to connect."""
+
+import pickle
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import nearkin
+from nearkin import FailedPrecondition, InvalidArgument, Unavailable
+
+FORKING = """
+import asyncio, os, sys, threading, nearkin
+
+def in_child(work):
+    if (pid := os.fork()) == 0:
+        try:
+            print(work(), flush=True)
+        except nearkin.NearkinError as error:
+            print(error, flush=True)
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+address, name = sys.argv[1:]
+"""
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-c", FORKING + script, *arguments]
+    return subprocess.check_output(command, text=True, timeout=120).splitlines()
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_client_that_was_used_works_after_a_fork(any_server, remote, busy):
+    shop = remote(1)
+    shop.add([[0], [1]])
+    script = f"""
+shop, done = nearkin.Client(address).collection(name), threading.Event()
+
+def work():
+    return shop.search([1], k=1).ids.item() + shop.info().rows
+
+def keep_busy():
+    while not done.is_set():
+        assert work() == 3
+
+thread = threading.Thread(target=keep_busy if {busy} else None)
+thread.start()
+for _ in range(10):
+    print(work(), flush=True)
+    in_child(work)
+done.set()
+"""
+    assert run(script, any_server.address, shop.name) == ["3"] * 20
+
+
+def test_where_a_fork_cannot_work_the_error_names_the_fix(server):
+    script = """
+db = nearkin.AsyncClient(address)
+in_child(lambda: type(asyncio.run(db.list_collections())).__name__)
+asyncio.run(db.list_collections())
+in_child(lambda: asyncio.run(db.list_collections()))
+with nearkin.open() as local:
+    shop = local.create_collection("shop", 1)
+    in_child(shop.count)
+    print(shop.add([1]))
+"""
+    unused, used, in_process, parent = run(script, server.address, "")
+    assert (unused, parent) == ("list", "[0]")
+    assert "after the fork" in used
+    assert "nearkin serve" in in_process
+
+
+def test_a_handle_can_be_pickled(remote, local):
+    shop = remote(1)
+    shop.add([1])
+    assert pickle.loads(pickle.dumps(shop)).count() == 1
+    with pytest.raises(FailedPrecondition, match="nearkin serve"):
+        pickle.dumps(local)
+
+
+def test_an_absent_server_is_named_and_the_next_address_is_tried(server):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with nearkin.Client(address, timeout=2) as db, pytest.raises(Unavailable, match=address):
+            db.collection("shop").count()
+        with nearkin.Client([address, server.address]) as db:
+            assert isinstance(db.list_collections(), list)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("inf"), float("nan"), None])
+def test_timeouts_are_finite(timeout):
+    with pytest.raises(InvalidArgument, match="timeout"):
+        nearkin.Client(timeout=timeout)
+
+
+def test_opening_a_directory_twice_shares_the_engine(tmp_path):
+    with nearkin.open(tmp_path) as first:
+        with nearkin.open(tmp_path / "sub" / "..") as second:
+            second.create_collection("shop", 1).add([1])
+        with pytest.raises(FailedPrecondition, match="closed"):
+            second.list_collections()
+        assert first.collection("shop").count() == 1
+
+
+def test_a_program_that_closes_nothing_ends_and_loses_nothing(server, tmp_path):
+    script = """
+remote = nearkin.Client(address)
+try:
+    remote.collection("none").count()
+except nearkin.NotFound:
+    shop = nearkin.open(name).create_collection("shop", 1)
+    shop.add([1])
+"""
+    run(script, server.address, str(tmp_path))
+    with nearkin.open(tmp_path) as db:
+        assert db.collection("shop").count() == 1
