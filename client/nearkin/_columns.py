@@ -95,6 +95,15 @@ def concatenate(parts: Sequence[Column]) -> Column:
     return Column(type, values, np.concatenate([part.has_value for part in parts]))
 
 
+def join_columns(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
+    """Stack tables that all have ids. A write between two responses can add a column."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {
+        name: concatenate([part.get(name) or gaps(part[ID].size) for part in parts])
+        for name in names
+    }
+
+
 def as_column(cells: object, name: str) -> Column:
     """Read what a user gave. None, NaN and pandas' NA are gaps; a lone value is one cell."""
     if hasattr(cells, "to_numpy") and not isinstance(getattr(cells, "dtype", None), np.dtype):

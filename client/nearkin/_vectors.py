@@ -1,6 +1,7 @@
 """Reading and checking vectors. The server checks each request with this code, and the SDK
 checks with it a whole call that it has to split."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,9 @@ def as_matrix(vectors: Any, what: str) -> Matrix:
 
 def lengths(vectors: Floats) -> NDArray[np.float64]:
     """The Euclidean length of each row, right at any scale."""
+    if len(vectors) == 1 and vectors.itemsize == 4:  # a lone query, at a third of the cost
+        row = vectors[0].astype(FLOAT64)
+        return np.array([math.sqrt(row.dot(row))])
     result: NDArray[np.float64] = np.einsum("ij,ij->i", vectors, vectors, dtype=FLOAT64)
     np.sqrt(result, out=result)
     if vectors.dtype == FLOAT64 and result.min(initial=1) < _TINY:
@@ -60,6 +64,15 @@ def lengths(vectors: Floats) -> NDArray[np.float64]:
         grown = vectors[tiny] * 2.0**600
         result[tiny] = np.sqrt(np.einsum("ij,ij->i", grown, grown)) * 2.0**-600
     return result
+
+
+def extremes(numbers: NDArray[Any]) -> tuple[float, float]:
+    """The least and the greatest; NaN if there is one, and 1 if there are none."""
+    if 0 < numbers.size <= 32:  # NumPy takes longer to start than Python to finish
+        few = numbers.ravel().tolist()
+        if not math.isnan(sum(few)):
+            return min(few), max(few)
+    return (numbers.min(), numbers.max()) if numbers.size else (1, 1)
 
 
 def conform(
@@ -84,10 +97,7 @@ def checked_lengths(vectors: Floats, metric: str, what: str) -> NDArray[np.float
     """Each row's length. Refuses a row that has no finite distance to others."""
     result = lengths(vectors)
     longest = LONGEST[vectors.dtype]
-    if len(result) == 1:  # spares a lone query two reductions
-        least = most = result.item()
-    else:
-        least, most = result.min(initial=1), result.max(initial=1)
+    least, most = extremes(result)
     if not most <= longest:
         _refuse_row(vectors, int(np.argmin(result <= longest)), longest, what)
     if metric == "cosine" and least == 0:

@@ -58,6 +58,7 @@ TYPE_NUMBERS: dict[ColumnType, Any] = {
     type: COLUMN_TYPE.number(None if type == "null" else type) for type in get_args(ColumnType)
 }
 _PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
+_ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
 _PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
 
 
@@ -77,9 +78,11 @@ def write_column(message: data_pb2.Column, column: Column, packed: bool = True) 
 
 def write_array(message: data_pb2.Column, array: NDArray[Any], packed: bool = True) -> None:
     """Write int64, float64 or boolean numbers, of any shape, as a column without gaps."""
-    kind = array.dtype.kind
-    type: ColumnType = "float" if kind == "f" else "bool" if kind == "b" else "int"
-    write_column(message, Column(type, array.ravel()), packed)
+    type = _ARRAY_TYPES[array.dtype.kind]
+    if packed:
+        message.type, message.packed = TYPE_NUMBERS[type], array.tobytes()
+    else:
+        write_column(message, Column(type, array.ravel()), packed)
 
 
 def read_column(message: data_pb2.Column) -> Column:
@@ -92,7 +95,7 @@ def read_column(message: data_pb2.Column) -> Column:
         if type == "bool":
             values = np.frombuffer(packed, np.uint8) != 0
         else:
-            values = np.frombuffer(packed, DTYPES[type]).copy()
+            values = np.frombuffer(bytearray(packed), DTYPES[type])  # so that it is writable
     else:
         type, values = _read_plain(message)
     if not message.present:
@@ -134,27 +137,26 @@ def write_matrix(message: data_pb2.Vectors, matrix: Matrix, packed: bool = True)
 def read_matrix(message: data_pb2.Vectors) -> Matrix:
     packed, rows, dim = message.packed, message.rows, message.dim
     singles, doubles = message.values, message.doubles
-    if bool(packed) + bool(singles) + bool(doubles) > 1:
-        raise InvalidArgument("vectors must have only one of packed, values and doubles")
-    dtype = FLOAT64 if doubles or DTYPE.name(message.dtype) == "float64" else FLOAT32
-    values: Floats
+    dtype = FLOAT64 if DTYPE.name(message.dtype) == "float64" else FLOAT32
+    data: Any = packed
     if singles or doubles:
-        values = np.array((singles or doubles)[:], dtype)
-        dim = dim or len(values)
-        rows = rows or len(values) // dim
-        size = values.nbytes
-    else:
-        size = len(packed)
-        values = np.frombuffer(packed, dtype, size // dtype.itemsize)
-    if size != rows * dim * dtype.itemsize or (rows and not dim):
+        if packed or (singles and doubles):
+            raise InvalidArgument("vectors must have only one of packed, values and doubles")
+        dtype, numbers = FLOAT64 if doubles else dtype, (singles or doubles)[:]
+        dim = dim or len(numbers)
+        rows = rows or len(numbers) // dim
+        data = np.array(numbers, dtype).tobytes()
+    if len(data) != rows * dim * dtype.itemsize or (rows and not dim):
         raise InvalidArgument(
             f"vectors are said to be {rows} rows of {dim} {dtype.name} numbers, "
-            f"but there are {size / dtype.itemsize:g} numbers"
+            f"but there are {len(data) / dtype.itemsize:g} numbers"
         )
-    names = tuple(message.feature_names[:])
-    if names and len(names) != dim:
+    values: Floats = np.ndarray((rows, dim), dtype, data)
+    if not (names := message.feature_names):
+        return Matrix(values)
+    if len(names) != dim:
         raise InvalidArgument(f"there are {len(names)} feature names for {dim} dimensions")
-    return Matrix(values.reshape(rows, dim), names)
+    return Matrix(values, tuple(names))
 
 
 def write_columns(message: Any, columns: Mapping[str, Column], packed: bool = True) -> None:

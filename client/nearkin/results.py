@@ -3,7 +3,7 @@
 A column that has gaps comes as an array of objects, with None in the gaps.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._columns import ID, LABEL, Column, ColumnType, gaps
+from nearkin import _wire as wire
+from nearkin._columns import ID, LABEL, Column, ColumnType, concatenate, gaps, join_columns
 from nearkin._schema import Dtype, IndexKind, Metric
 from nearkin.errors import FailedPrecondition
+from nearkin.v1.search_pb2 import Neighbors
 
 
 @dataclass(frozen=True)
@@ -33,29 +35,27 @@ class Hits:
     neighbours, the arrays raise an error, and ``hits[i]`` gives each query's rows.
     """
 
-    def __init__(
-        self,
-        counts: NDArray[np.int64],
-        distances: NDArray[np.float64],
-        columns: Mapping[str, Column],
-        plan: str,
-        truncated: NDArray[np.bool_] | None = None,
-    ) -> None:
-        #: The number of neighbours of each query.
-        self.counts = counts
-        #: How they were found, such as ``"exact"`` or ``"ivf widened"``.
-        self.plan = plan
-        self._distances = distances
-        self._columns = columns
-        self._truncated = truncated
+    def __init__(self, parts: Sequence[Neighbors]) -> None:
+        # Columns are decoded on demand: few callers read them all.
+        self._parts = parts
 
-    @property
+    @cached_property
     def ids(self) -> NDArray[Any]:
-        return self._shaped(self._columns[ID].values)
+        return self._shaped(self._joined("ids").values)
+
+    @cached_property
+    def distances(self) -> NDArray[np.float64]:
+        return self._shaped(self._joined("distances").values)
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """The number of neighbours of each query."""
+        return self._joined("counts").values
 
     @property
-    def distances(self) -> NDArray[np.float64]:
-        return self._shaped(self._distances)
+    def plan(self) -> str:
+        """How they were found, such as ``"exact"`` or ``"ivf widened"``."""
+        return "+".join(sorted({plan for part in self._parts for plan in part.plan.split("+")}))
 
     @cached_property
     def labels(self) -> NDArray[Any]:
@@ -69,7 +69,9 @@ class Hits:
     @property
     def truncated(self) -> NDArray[np.bool_]:
         """For ``within``: whether each query has more rows in range than its limit."""
-        return np.zeros(len(self), bool) if self._truncated is None else self._truncated
+        if not self._parts[0].HasField("truncated"):
+            return np.zeros(len(self), bool)
+        return self._joined("truncated").values
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -93,6 +95,14 @@ class Hits:
         return f"Hits({len(self)} queries, {len(self._distances)} neighbours, plan={self.plan!r})"
 
     @cached_property
+    def _distances(self) -> NDArray[np.float64]:
+        return self._joined("distances").values
+
+    @cached_property
+    def _columns(self) -> dict[str, Column]:
+        return join_columns([wire.read_columns(part) for part in self._parts])
+
+    @cached_property
     def _ends(self) -> NDArray[np.int64]:
         return np.cumsum(self.counts)
 
@@ -104,7 +114,14 @@ class Hits:
     def _fields(self) -> list[str]:
         return [name for name in self._columns if name not in (ID, LABEL)]
 
+    def _joined(self, field: str) -> Column:
+        if len(self._parts) == 1:
+            return wire.read_column(getattr(self._parts[0], field))
+        return concatenate([wire.read_column(getattr(part, field)) for part in self._parts])
+
     def _shaped(self, flat: NDArray[Any]) -> NDArray[Any]:
+        if len(self._parts) == 1 and len(self._parts[0].counts.packed) == 8:  # one query
+            return flat[None]
         counts = self.counts
         if len(counts) > 1 and counts.min() != counts.max():
             raise FailedPrecondition(

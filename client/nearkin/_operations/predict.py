@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from nearkin import _limits as limits
 from nearkin import _wire as wire
 from nearkin._operations.base import Handle, Operation, integer, number, text
-from nearkin._operations.queries import ask, joined, read_hits, set_scope
+from nearkin._operations.queries import ask, joined, set_scope
 from nearkin._operations.rows import ArrayLike
 from nearkin._vectors import as_matrix
 from nearkin.filters import Filter
-from nearkin.results import Classification, Regression
+from nearkin.results import Classification, Hits, Regression
 from nearkin.v1 import predict_pb2 as pb
 
 # Sizes the requests of a call that leaves k to the server.
@@ -141,5 +141,5 @@ def _read_polls(polls: list[pb.Poll]) -> tuple[int, str, float | None, NDArray[A
         wire.VOTE.name(poll.vote) or "",
         wire.optional(poll, "temperature"),
         joined([poll.nearest_distance for poll in polls]),
-        read_hits([poll.neighbors for poll in polls]) if poll.HasField("neighbors") else None,
+        Hits([poll.neighbors for poll in polls]) if poll.HasField("neighbors") else None,
     )

@@ -11,11 +11,9 @@ from nearkin import _wire as wire
 from nearkin._columns import Column, as_ids, concatenate
 from nearkin._operations.base import REQUEST_BYTES, Operation, Rpc, number, split
 from nearkin._operations.collections import pin
-from nearkin._operations.rows import join_columns
 from nearkin._vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.filters import Filter
-from nearkin.results import Hits
 from nearkin.v1 import data_pb2, search_pb2
 
 # Caps on one request, so that it is answered well inside a timeout and in bounded memory.
@@ -122,26 +120,9 @@ def copy_of(request: Any) -> Any:
 
 
 def joined(columns: Sequence[data_pb2.Column]) -> NDArray[Any]:
+    if len(columns) == 1:
+        return wire.read_column(columns[0]).values
     return concatenate(list(map(wire.read_column, columns))).values
-
-
-def read_hits(parts: Sequence[search_pb2.Neighbors]) -> Hits:
-    truncated = None
-    if parts[0].HasField("truncated"):
-        truncated = joined([part.truncated for part in parts])
-    if len(parts) == 1:
-        [part] = parts
-        counts, distances = wire.read_column(part.counts), wire.read_column(part.distances)
-        return Hits(counts.values, distances.values, wire.read_columns(part), part.plan, truncated)
-    each = [wire.read_column(part.distances) for part in parts]
-    sized = [(d.size, wire.read_columns(part)) for d, part in zip(each, parts, strict=True)]
-    return Hits(
-        joined([part.counts for part in parts]),
-        concatenate(each).values,
-        join_columns(list(sized)),
-        "+".join(sorted({plan for part in parts for plan in part.plan.split("+")})),
-        truncated,
-    )
 
 
 def field_names(fields: Iterable[str]) -> list[str]:

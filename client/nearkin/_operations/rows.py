@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin import _limits as limits
 from nearkin import _wire as wire
-from nearkin._columns import ID, LABEL, Column, as_column, as_ids, concatenate, gaps
+from nearkin._columns import ID, LABEL, Column, as_column, as_ids, concatenate, gaps, join_columns
 from nearkin._operations.base import Handle, Operation, Rpc, integer, request_id, split, text
 from nearkin._operations.collections import pin
 from nearkin._schema import Batch, check_field_name, describe
@@ -144,18 +144,8 @@ def next_page(self: Handle, request: pb.ScanRequest) -> Operation[Rows]:
     return _rows([wire.read_batch(response.rows)])
 
 
-def join_columns(parts: list[tuple[int, Mapping[str, Column]]]) -> dict[str, Column]:
-    """Stack the columns of several responses, given with their numbers of rows."""
-    # A write between two responses can add a column.
-    names = dict.fromkeys(name for _, columns in parts for name in columns)
-    return {
-        name: concatenate([columns.get(name) or gaps(size) for size, columns in parts])
-        for name in names
-    }
-
-
 def _rows(pages: list[Batch]) -> Rows:
-    columns = join_columns([(page.size, page.columns) for page in pages])
+    columns = join_columns([page.columns for page in pages])
     vectors = np.concatenate([page.matrix.values for page in pages if page.matrix])
     ids = columns.pop(ID).values
     labels = (columns.pop(LABEL, None) or gaps(len(ids))).to_array()

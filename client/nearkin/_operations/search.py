@@ -16,7 +16,6 @@ from nearkin._operations.queries import (
     copy_of,
     field_names,
     is_small,
-    read_hits,
     runs_of,
     set_scope,
 )
@@ -61,7 +60,7 @@ def search(
     _set_options(request, where, recall, exact, fields, diversity, group_by, per_group)
     exclusion = None if exclude is None else Exclusion.of(exclude, len(matrix.values))
     responses = yield from ask("Search", request, matrix, k, timeout, exclusion)
-    return read_hits([response.neighbors for response in responses])
+    return Hits([response.neighbors for response in responses])
 
 
 def within(
@@ -90,7 +89,7 @@ def within(
     _set_options(request, where, recall, exact, fields)
     exclusion = None if exclude is None else Exclusion.of(exclude, len(matrix.values))
     responses = yield from ask("Within", request, matrix, limit, timeout, exclusion)
-    return read_hits([response.neighbors for response in responses])
+    return Hits([response.neighbors for response in responses])
 
 
 def similar(
@@ -142,7 +141,7 @@ def similar(
         if exclusion:
             exclusion.write(part.exclude, run)
         parts.append((yield Rpc("Similar", part, timeout, small)).neighbors)
-    return read_hits(parts)
+    return Hits(parts)
 
 
 def recommend(
@@ -187,7 +186,7 @@ def recommend(
     _set_options(request, where, recall, exact, fields, diversity, group_by, per_group)
     if exclude is not None:
         Exclusion.of(exclude, 1).write(request.exclude, slice(0, 1))
-    return read_hits([(yield Rpc("Recommend", request, timeout, is_small(1, k))).neighbors])
+    return Hits([(yield Rpc("Recommend", request, timeout, is_small(1, k))).neighbors])
 
 
 def _source(name: str | None) -> str:

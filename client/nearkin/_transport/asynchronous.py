@@ -46,6 +46,12 @@ class _Stream:
         self.mailbox.closing = True
         self._wake.set()
 
+    async def ended(self) -> None:
+        """Let it end in order; else grpcio reports its end to a loop that may be gone."""
+        self.finish()
+        await asyncio.wait(self._tasks, timeout=1)
+        await asyncio.sleep(0.005)
+
     def _set_timer(self, deadline: float) -> None:
         if self._timer:
             self._timer.cancel()
@@ -118,6 +124,11 @@ class _Link:
         self._stream = _Stream(self.channel)
         return self._stream
 
+    async def close(self) -> None:
+        if self._stream:
+            await self._stream.ended()
+        await self.channel.close(None)
+
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
         unary: Any = self.channel.unary_unary(common.path(method))
         try:
@@ -160,7 +171,7 @@ class AsyncNetwork:
     async def close(self) -> None:
         self._closed = True
         for link in self._links.pop(asyncio.get_running_loop(), []):
-            await link.channel.close(None)
+            await link.close()
         self._links.clear()
 
     def _connect(self) -> list[_Link]:

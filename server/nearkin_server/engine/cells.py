@@ -31,7 +31,8 @@ class Cells:
 
     def take(self, rows: Ints) -> Column:
         if not self._is_text:
-            return self._numbers.take(rows)
+            type, values, present = self._numbers
+            return Column(type, values.take(rows), None if present is None else present.take(rows))
         workers.expect(len(rows) * 2e-7)
         # A few long cells, asked for many times over, could exhaust the memory.
         if len(rows) * self.array.nbytes > limits.REPLY_BYTES and len(rows) > 64:

@@ -23,7 +23,8 @@ _SAMPLE = 64
 _WINDOW = 1024
 #: The share of one core that checks take in the long run, and the seconds they may save up.
 _CPU_SHARE = 0.03
-_SAVED_SECONDS = 1.0
+_SAVED_SECONDS = 0.2
+_LONGEST_CHECK = 1.0
 # Checking many at once costs little more than checking one.
 _GATHER_SECONDS = 1.0
 # At this stretch the index no longer suits the queries.
@@ -93,7 +94,7 @@ class RecallWatch(Observer):
             self._recent.append(seen.queries.values)
         results = []
         for group in alike.values():
-            if time.thread_time() - start < _SAVED_SECONDS:
+            if time.thread_time() - start < _LONGEST_CHECK:
                 queries = Queries(
                     *map(np.concatenate, zip(*(s.queries for s in group), strict=True))
                 )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from nearkin._columns import ID, Column, ColumnType
+from nearkin._columns import ID, Column, ColumnType, gaps
 from nearkin._vectors import Floats
 from nearkin_server import workers
 from nearkin_server.engine.cells import Cells, sorted_distinct
@@ -120,6 +120,12 @@ class Segment:
         if cells:
             return cells
         return self.body.lots if name == LOT else Cells(pa.nulls(self.body.size, ARROW_TYPES[type]))
+
+    def take(self, name: str, types: Mapping[str, ColumnType], rows: Ints) -> Column:
+        cells = (
+            self.body.lots if name == LOT else self.body.keys.get(name) or self.columns.get(name)
+        )
+        return cells.take(rows) if cells else gaps(len(rows), types.get(name, "null"))
 
     def find(self, ids: Column) -> Ints:
         """The live row of each id, or -1."""

@@ -54,8 +54,8 @@ class Snapshot:
         places, distances = self.nearest(queries, k, scope, self.observer.stretch, plans)
         if len(plans) > ("exact" in plans):
             self.observer.saw(queries, k, scope)
-        counts = np.empty(queries.size, np.int64)
-        counts.fill(distances.shape[1])
+        count, width = distances.shape
+        counts = np.array([width]) if count == 1 else np.full(count, width)
         return Neighbors(counts, distances.ravel(), self.columns(places, names), plans)
 
     def nearest(
@@ -133,17 +133,12 @@ class Snapshot:
                 for name in names
             }
 
-        def read(segment: Segment, name: str, rows: Ints) -> Column:
-            if name in types and name not in segment.columns and name not in segment.body.keys:
-                return gaps(len(rows), types[name])
-            return segment.cells(name).take(rows)
-
         if isinstance(places.segments, int):
-            segment = self.segments[places.segments]
-            return {name: read(segment, name, places.rows) for name in names}
+            segment, rows = self.segments[places.segments], places.rows
+            return {name: segment.take(name, types, rows) for name in names}
         groups, back = self._grouped(places)
         return {
-            name: concatenate([read(segment, name, rows) for segment, rows in groups]).take(back)
+            name: concatenate([own.take(name, types, rows) for own, rows in groups]).take(back)
             for name in names
         }
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from nearkin._vectors import extremes
 from nearkin_server import workers
-from nearkin_server.index.vectors import Allowed, Found, Ints, Mask, Vectors, smallest
+from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Mask, Vectors, smallest
 
 _BLOCK = 4096
 
@@ -42,16 +43,27 @@ class Copies:
 
     def expand(self, found: Found) -> Found:
         """Give each original's place to its allowed copies, up to the same k."""
-        count, k = found.rows.shape
-        sizes = self._sizes[found.rows]  # the last size, which padding reads, is 0
-        if self.mask is None and sizes.max() == 1:
+        sizes = self._sizes.take(found.rows)  # the last size, which padding reads, is 0
+        if self.mask is None and extremes(sizes)[1] == 1:
             return found
-        before = np.cumsum(sizes, axis=1) - sizes
-        taken = np.clip(k - before, 0, sizes).ravel()
-        source = np.repeat(np.arange(count * k), taken)
-        copy = np.arange(len(source)) - (np.cumsum(taken) - taken)[source]
+        # Most queries meet no copy, and need no more than their originals' first allowed rows.
+        rows = np.where(
+            sizes > 0, self._members.take(self._starts.take(found.rows), mode="clip"), -1
+        )
+        result = Found(rows, found.distances)
+        some = ((sizes > 1) | (rows != found.rows)).any(axis=1).nonzero()[0]
+        if len(some):
+            result.replace(some, self._spread(found.rows[some], found.distances[some], sizes[some]))
+        return result
+
+    def _spread(self, originals: Ints, nearness: Doubles, sizes: Ints) -> Found:
+        count, k = originals.shape
+        before = sizes.cumsum(axis=1) - sizes
+        taken = (k - before).clip(0, sizes).ravel()
+        source = np.arange(count * k).repeat(taken)
+        copy = np.arange(len(source)) - (taken.cumsum() - taken)[source]
         place = (source // k, before.take(source) + copy)
         rows, distances = np.full((count, k), -1), np.full((count, k), np.inf)
-        rows[place] = self._members[self._starts[found.rows.take(source)] + copy]
-        distances[place] = found.distances.take(source)
+        rows[place] = self._members[self._starts[originals.take(source)] + copy]
+        distances[place] = nearness.take(source)
         return smallest(rows, distances, k)

@@ -50,7 +50,7 @@ class Exact(ABC):
             count,
             proof,
             most=max(_PAIRS_AT_ONCE // self._first_width(k, allowed), 1),
-            least=512,
+            least=1024,
         )
         return Found.stack(parts)
 
@@ -122,6 +122,10 @@ class Flat(Exact):
         """Rows that are not in the frame are mapped once if `keep_copy`, else for each batch."""
         super().__init__(vectors)
         self._keep_copy = keep_copy
+        #: What one query and one row cost in the largest batch.
+        self.least_pair_seconds = 1.3e-9 + vectors.dim * (
+            2e-10 if vectors.metric == "l1" else 2.5e-11
+        )
 
     @cached_property
     def frame(self) -> Frame:
@@ -146,9 +150,7 @@ class Flat(Exact):
         return block, np.square(sizes).astype(np.float32)
 
     def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
-        dim = self.vectors.dim
-        pair = 1.3e-9 + dim * (0.2e-9 if self.vectors.metric == "l1" else 0.025e-9)
-        return allowed.count * (dim * 0.6e-9 + queries * pair)
+        return allowed.count * (self.vectors.dim * 0.6e-9 + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         mapped, whole = self.frame.queries(queries), self._whole

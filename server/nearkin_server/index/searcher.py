@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nearkin._vectors import extremes
 from nearkin_server.index.exact import Exact, Flat, KdTree
 from nearkin_server.index.kinds import LADDER
 from nearkin_server.index.tuned import Plan, Tuned
@@ -53,6 +54,8 @@ class Searcher:
             return self._exactly(queries, k, allowed, plans)
         plans.add(plan.tuned.index.kind + (" filtered" if masked else ""))
         found = plan.tuned.nearest(queries, k, allowed, plan, reach)
+        if extremes(found.distances)[1] < math.inf:
+            return found
         short = np.isinf(found.distances[:, -1]).nonzero()[0]
         while len(short):
             reach *= _WIDENING
@@ -81,6 +84,8 @@ class Searcher:
             return best
 
     def _pays(self, plan: Plan, count: int, k: int, allowed: Allowed, gain: float) -> bool:
+        if gain * plan.seconds < allowed.count * self._flat.least_pair_seconds:
+            return True
         exact = self._exact(count, k, allowed)
         return gain * count * plan.seconds < exact.seconds(count, k, allowed)
 

@@ -105,7 +105,7 @@ class Tuned:
             found = self.frame.vectors.nearest_of(some, rows, k)
             return copies.expand(found) if copies else found
 
-        most = max(_CANDIDATES_AT_ONCE // depth, 1)
+        most = _CANDIDATES_AT_ONCE // depth + 1
         return Found.stack(
             workers.in_chunks(search, queries.size, queries.size * plan.seconds, most)
         )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._schema import Metric
-from nearkin._vectors import FLOAT32, FLOAT64, Floats, lengths
+from nearkin._vectors import FLOAT32, Floats, extremes, lengths
 
 Ints = NDArray[np.int64]
 Doubles = NDArray[np.float64]
@@ -19,6 +19,7 @@ Mask = NDArray[np.bool_]
 _VANISHING = 1e-30
 FINE_COSINE = 0.01
 _NUMBERS_PER_BLOCK = 1 << 16
+_ONE = np.array(1, np.float32)
 
 pointer = faiss.swig_ptr
 
@@ -33,7 +34,11 @@ class Queries(NamedTuple):
     def of(cls, values: Floats, lengths: Doubles, metric: Metric) -> "Queries":
         if metric != "cosine":
             return cls(values, lengths, values)
-        return cls(values, lengths, (values / lengths[:, None]).astype(FLOAT32))
+        least = extremes(lengths)[0]
+        if values.itemsize == 8 or least < _VANISHING:
+            return cls(values, lengths, (values / lengths[:, None]).astype(FLOAT32))
+        inverse = 1 / least if len(values) == 1 else (1 / lengths).astype(FLOAT32)[:, None]
+        return cls(values, lengths, values * inverse)
 
     @property
     def size(self) -> int:
@@ -109,19 +114,22 @@ class Vectors:
         kernel(
             pointer(raw), pointer(queries.single), self._start, pointer(rows), self.dim, *rows.shape
         )
+        doubtful = None
         if self.metric == "l2":
-            result, size, least = np.sqrt(raw, dtype=FLOAT64), raw, _VANISHING
+            result = np.sqrt(raw.astype(np.float64))
+            if extremes(raw)[0] < _VANISHING:
+                doubtful = raw < _VANISHING
         elif self.metric == "dot":
-            result, size, least = np.subtract(0, raw, dtype=FLOAT64), np.abs(raw), _VANISHING
+            result, size = 0 - raw.astype(np.float64), np.abs(raw)
+            if extremes(size)[0] < _VANISHING:
+                doubtful = size < _VANISHING
         else:
             raw *= self._inverse_lengths.take(rows)
-            size = result = np.subtract(1, raw, dtype=FLOAT64)
-            np.minimum(result, 2, out=result, where=rows >= 0)
-            least = FINE_COSINE
-        doubtful = size < least
-        if np.count_nonzero(doubtful):
-            self._refine(result, doubtful, queries, rows)
-        return result
+            result = (_ONE - raw).astype(np.float64)
+            least, most = extremes(raw)
+            if most > 1 - FINE_COSINE or least < -1:
+                doubtful = (raw > 1 - FINE_COSINE) | ((raw < -1) & (rows >= 0))
+        return result if doubtful is None else self._refine(result, doubtful, queries, rows)
 
     @cached_property
     def _start(self) -> Any:
@@ -168,7 +176,8 @@ def smallest_at(keys: Ints, distances: Doubles, k: int) -> Ints:
     count, width = distances.shape
     order: Ints
     if distances.size <= 256:
-        order = np.lexsort((keys, distances))[:, :k]
+        order = np.lexsort((keys, distances))
+        order = order if k == width else order[:, :k]
     elif width > 4 * k + 64:
         kth = np.partition(distances, k - 1)[:, k - 1 : k]
         near = np.flatnonzero(distances <= kth)

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import faiss
 from google.protobuf.message import DecodeError
 
 from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError
@@ -63,6 +64,7 @@ class Call:
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        faiss.omp_set_num_threads(1)  # for the loop's thread, once and not for each call
         self._waiting: list[Call] = []
         # More threads than cores, so that a long call does not hold up shorter ones. Writers
         # and waiters block, and so have pools of their own.

@@ -47,7 +47,8 @@ def spans(sizes: Sizes, counts: Ints) -> Iterator[tuple[slice, slice]]:
 
 def write_neighbors(message: pb.Neighbors, found: Neighbors, packed: bool) -> None:
     counts, distances, columns, plans = found
-    workers.expect(len(distances) * (len(columns) + 1) * (1e-8 if packed else 2e-7))
+    if len(distances) > 256:
+        workers.expect(len(distances) * (len(columns) + 1) * (1e-8 if packed else 2e-7))
     wire.write_array(message.counts, counts, packed)
     wire.write_array(message.distances, distances, packed)
     wire.write_columns(message, columns, packed)
@@ -107,7 +108,7 @@ def _sources(engine: Engine, request: Any) -> tuple[Source, Source | None]:
 
 def _options(request: Any, size_field: str, default: int) -> Options:
     k = limits.check(size_field, wire.optional(request, size_field, default), limits.K, 1)
-    options = Options(k, scope_of(request), request.fields[:])
+    options = Options(k, scope_of(request), request.fields)
     if request.HasField("exclude"):
         counts = request.exclude.counts[:]
         exclusion = Exclusion(

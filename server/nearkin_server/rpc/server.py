@@ -25,6 +25,7 @@ from nearkin_server.rpc.service import Service
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 20
+_FLUSH_SECONDS = 0.5
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port
@@ -72,9 +73,12 @@ async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
         yield listener.address(port)
     finally:
         await health_service.enter_graceful_shutdown()
-        ending = asyncio.create_task(service.end_streams())
-        await server.stop(_DRAIN_SECONDS)
-        ending.cancel()
+        stopping = asyncio.create_task(server.stop(_DRAIN_SECONDS))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(service.end_streams(), _DRAIN_SECONDS)
+        # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
+        await server.stop(_FLUSH_SECONDS)
+        await stopping
         dispatcher.close()
 
 

@@ -42,6 +42,7 @@ class Service:
         """Clients keep their streams open, so a graceful stop has to end them."""
         self._ending = True
         await self._dispatcher.drained()
+        await asyncio.sleep(0.02)  # the last answers leave
         for stream in self._streams:
             stream.cancel()
 
