@@ -16,7 +16,9 @@ from nearkin.errors import (
     Unavailable,
 )
 from nearkin.filters import Filter, col
+from nearkin.reports import Audit, Evaluation
 from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Rows
+from nearkin.scale import Scale
 
 __version__ = "0.1.0"
 
@@ -24,12 +26,14 @@ __all__ = [
     "AlreadyExists",
     "AsyncClient",
     "AsyncCollection",
+    "Audit",
     "Classification",
     "Client",
     "Collection",
     "CollectionInfo",
     "DataLoss",
     "DeadlineExceeded",
+    "Evaluation",
     "FailedPrecondition",
     "Filter",
     "Hits",
@@ -41,6 +45,7 @@ __all__ = [
     "Regression",
     "ResourceExhausted",
     "Rows",
+    "Scale",
     "Unauthenticated",
     "Unavailable",
     "col",

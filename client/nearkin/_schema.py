@@ -12,6 +12,7 @@ from nearkin import _limits as limits
 from nearkin._columns import ID, LABEL, Column, ColumnType, cast_column, check_cells, check_ids
 from nearkin._vectors import FLOAT32, FLOAT64, Floats, Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
+from nearkin.scale import Scale
 
 Metric = Literal["l2", "l1", "cosine", "dot"]
 IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
@@ -25,6 +26,7 @@ class Settings:
     index: IndexKind = "auto"
     recall: float = 0.95
     dtype: Dtype = "float32"
+    scale: Scale | None = None
 
     @cached_property
     def precision(self) -> np.dtype[Any]:
@@ -104,7 +106,10 @@ class Schema:
         """Check rows or queries, and map them into the space that is searched."""
         settings = self.settings
         vectors = conform(matrix, settings.dim, settings.precision, self.feature_names, what)
-        return Points(vectors, vectors, checked_lengths(vectors, settings.metric, what))
+        values = vectors
+        if settings.scale:
+            values, what = settings.scale.apply(vectors), f"{what}, once scaled"
+        return Points(vectors, values, checked_lengths(values, settings.metric, what))
 
     def ids(self, ids: Column, what: str = "ids") -> Column:
         """Check ids that are to be looked up."""

@@ -15,7 +15,8 @@ from nearkin._schema import Batch, Dtype, IndexKind, Metric, Settings, check_fie
 from nearkin._vectors import FLOAT32, FLOAT64, Floats, Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.filters import FieldTest, Filter, Junction, Negation, Operator
-from nearkin.v1 import collections_pb2, data_pb2, filter_pb2, predict_pb2, search_pb2
+from nearkin.scale import Scale
+from nearkin.v1 import collections_pb2, data_pb2, evaluate_pb2, filter_pb2, predict_pb2, search_pb2
 
 Name = TypeVar("Name", bound=str)
 
@@ -51,6 +52,7 @@ METRIC = Enum[Metric]("metric", collections_pb2.Metric)
 MISSING = Enum[str]("missing", data_pb2.Missing)
 OPERATOR = Enum[Operator]("the filter's operator", filter_pb2.Operator)
 STRATEGY = Enum[Any]("strategy", search_pb2.Strategy)
+TASK = Enum[Any]("task", evaluate_pb2.Task)
 TIES = Enum[Any]("ties", predict_pb2.Ties)
 VOTE = Enum[Any]("vote", predict_pb2.Vote)
 
@@ -243,16 +245,26 @@ def write_settings(message: collections_pb2.Settings, settings: Settings) -> Non
     message.index = INDEX.number(settings.index)
     message.recall = settings.recall
     message.dtype = DTYPE.number(settings.dtype)
+    write_scale(message.scale, settings.scale)
+
+
+def write_scale(message: collections_pb2.Scale, scale: Scale | None) -> None:
+    if scale is not None:
+        message.mean.extend(scale.mean.tolist())
+        message.deviation.extend(scale.deviation.tolist())
+        message.feature_names.extend(scale.feature_names)
 
 
 def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
     """The settings that are stated, by name."""
+    scale = optional(message, "scale")
     settings = {
         "dim": message.dim,
         "metric": METRIC.name(message.metric),
         "index": INDEX.name(message.index),
         "recall": optional(message, "recall"),
         "dtype": DTYPE.name(message.dtype),
+        "scale": scale and Scale(scale.mean[:], scale.deviation[:], scale.feature_names),
     }
     return {name: value for name, value in settings.items() if value is not None}
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from nearkin._operations import collections, predict, rows, search
+from nearkin._operations import collections, evaluate, predict, rows, search
 from nearkin._operations.base import Handle, KnownClasses, Operation
 from nearkin._transport.asynchronous import AsyncNetwork
 from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
@@ -65,6 +65,8 @@ class AsyncCollection(Handle):
     search = _awaited(search.search)
     classify = _awaited(predict.classify)
     regress = _awaited(predict.regress)
+    audit = _awaited(evaluate.audit)
+    evaluate = _awaited(evaluate.evaluate)
     _next_page = _awaited(rows.next_page)
 
     async def scan(

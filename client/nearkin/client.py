@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
-from nearkin._operations import collections, predict, rows, search
+from nearkin._operations import collections, evaluate, predict, rows, search
 from nearkin._operations.base import Handle, KnownClasses, Operation
 from nearkin._transport.blocking import Network, Transport
 from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
@@ -66,6 +66,8 @@ class Collection(Handle):
     search = _blocking(search.search)
     classify = _blocking(predict.classify)
     regress = _blocking(predict.regress)
+    audit = _blocking(evaluate.audit)
+    evaluate = _blocking(evaluate.evaluate)
     _next_page = _blocking(rows.next_page)
 
     def scan(self, where: Filter | None = None, *, page_size: int = 10_000) -> Iterator[Rows]:

@@ -15,6 +15,7 @@ from nearkin import _wire as wire
 from nearkin._columns import ID, LABEL, Column, ColumnType, concatenate, gaps, join_columns
 from nearkin._schema import Dtype, IndexKind, Metric
 from nearkin.errors import FailedPrecondition
+from nearkin.scale import Scale
 from nearkin.v1.search_pb2 import Neighbors
 
 
@@ -168,6 +169,24 @@ class Classification(Prediction):
     classes: NDArray[Any]
     #: The votes cast: how many labels each query's voters have, those labels, and their shares.
     _tally: tuple[NDArray[np.int64], NDArray[Any], NDArray[np.float64]] = field(repr=False)
+    #: The size of each set, or -1 for every class, and their labels in turn.
+    _sets: tuple[NDArray[np.int64], NDArray[Any]] | None = field(repr=False)
+
+    @cached_property
+    def sets(self) -> list[NDArray[Any]]:
+        """With ``coverage``: each query's likely labels, likeliest first.
+
+        A set is empty where no label is likely enough, and has every class if the neighbours
+        alone cannot give the coverage.
+        """
+        if self._sets is None:
+            raise FailedPrecondition("label sets need a coverage, as in coverage=0.9")
+        counts, labels = self._sets
+        ends = counts.clip(0).cumsum().tolist()
+        return [
+            self.classes if count < 0 else labels[end - count : end]
+            for count, end in zip(counts.tolist(), ends, strict=True)
+        ]
 
     @cached_property
     def probabilities(self) -> NDArray[np.float64]:
@@ -184,6 +203,14 @@ class Regression(Prediction):
     values: NDArray[np.float64]
     #: The weighted standard deviation of the voters' values.
     spread: NDArray[np.float64]
+    _margins: NDArray[np.float64] | None = field(repr=False)
+
+    @property
+    def intervals(self) -> NDArray[np.float64]:
+        """With ``coverage``: each query's lower and upper bound, with shape (queries, 2)."""
+        if self._margins is None:
+            raise FailedPrecondition("intervals need a coverage, as in coverage=0.9")
+        return np.stack([self.values - self._margins, self.values + self._margins], axis=1)
 
 
 @dataclass(frozen=True)
@@ -197,6 +224,7 @@ class CollectionInfo:
     dim: int
     metric: Metric
     dtype: Dtype
+    scale: Scale | None
     #: The recall target.
     recall: float
     #: The index that was asked for at creation.

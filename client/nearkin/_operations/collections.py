@@ -13,6 +13,7 @@ from nearkin._operations.base import Handle, Operation, Rpc, integer, number, re
 from nearkin._schema import IndexKind, Metric, Schema, Settings
 from nearkin.errors import DeadlineExceeded, InvalidArgument
 from nearkin.results import CollectionInfo
+from nearkin.scale import Scale
 from nearkin.v1 import collections_pb2 as pb
 
 _SYNONYMS = {"euclidean": "l2", "manhattan": "l1"}
@@ -27,6 +28,7 @@ def create_collection(
     index: IndexKind | None = None,
     recall: float | None = None,
     dtype: DTypeLike | None = None,
+    scale: Scale | None = None,
     exist_ok: bool = False,
 ) -> Operation[Any]:
     """Create a collection of vectors of length ``dim``, and return its handle.
@@ -36,6 +38,7 @@ def create_collection(
         index: ``"auto"`` (the default), ``"flat"``, ``"ivf"``, ``"hnsw"`` or ``"kdtree"``.
         recall: The share of true neighbours that searches must find; 0.95 by default.
         dtype: ``"float32"`` (the default) or ``"float64"``.
+        scale: Standardise the features of rows and queries, as ``Scale.fit(X)`` measured them.
         exist_ok: Return an existing collection, unless a setting stated here differs.
     """
     settings = pb.Settings(
@@ -47,6 +50,9 @@ def create_collection(
             dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
         ),
     )
+    if not isinstance(scale, Scale | None):
+        raise InvalidArgument("scale must be a Scale, such as nearkin.Scale.fit(X)")
+    wire.write_scale(settings.scale, scale)
     handle = client.collection(name)
     request = pb.CreateCollectionRequest(
         name=name, settings=settings, exist_ok=exist_ok, request_id=request_id()
@@ -94,6 +100,7 @@ def info(self: Handle) -> Operation[CollectionInfo]:
         dim=settings.dim,
         metric=settings.metric,
         dtype=settings.dtype,
+        scale=settings.scale,
         recall=settings.recall,
         requested_index=settings.index,
         rows=state.rows,

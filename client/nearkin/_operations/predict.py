@@ -33,30 +33,33 @@ def classify(
     recall: float | None = None,
     exact: bool = False,
     explain: bool = False,
+    coverage: float | None = None,
     timeout: float | None = None,
 ) -> Operation[Classification]:
     """Predict each query's label by a vote of the k nearest rows that have one.
 
     Args:
-        k: 5 by default.
-        vote: ``"majority"`` (the default) counts voters equally, ``"weighted"`` by 1 / distance,
+        k: By default what ``evaluate`` stored, as for the vote; else 5, and ``"majority"``.
+        vote: ``"majority"`` counts voters equally, ``"weighted"`` by 1 / distance,
             and ``"softmax"`` by exp(-(distance - nearest distance) / temperature).
         ties: Among labels with equal votes, the one with the ``"nearest"`` voter wins, or the
             ``"smallest"`` one, as in scikit-learn.
         temperature: By default it comes from the spacing of the stored rows.
         target: A metadata field to predict in place of the label.
         explain: Return the voters too, as ``neighbors``.
+        coverage: Also return ``sets`` of labels that hold the true one this often, such as 0.9.
 
     See ``search`` for the other options.
     """
     request = pb.ClassifyRequest(collection=self.name, ties=wire.TIES.number(ties))
-    _set_options(request, k, vote, temperature, target, explain)
+    _set_options(request, k, vote, temperature, target, explain, coverage)
     set_scope(request, where, recall, exact)
     key = (self.name, request.target)
     known = self._known_classes.get(key, ("", np.empty(0)))
     request.known_classes = known[0]
     matrix = as_matrix(queries, "queries")
-    responses = yield from ask("Classify", request, matrix, k or _LARGEST_DEFAULT_K, timeout)
+    width = max(k or 0, _LARGEST_DEFAULT_K) if coverage or not k else k
+    responses = yield from ask("Classify", request, matrix, width, timeout)
 
     lists = {r.classes_digest: _classes_in(r, known[1]) for r in responses}
     self._known_classes[key] = next(reversed(lists.items()))
@@ -71,6 +74,12 @@ def classify(
             joined([response.tally_counts for response in responses]),
             joined([response.tally_labels for response in responses]),
             joined([response.tally_shares for response in responses]),
+        ),
+        _sets=None
+        if coverage is None
+        else (
+            joined([response.set_counts for response in responses]),
+            joined([response.set_labels for response in responses]),
         ),
     )
 
@@ -87,14 +96,15 @@ def regress(
     recall: float | None = None,
     exact: bool = False,
     explain: bool = False,
+    coverage: float | None = None,
     timeout: float | None = None,
 ) -> Operation[Regression]:
     """Predict a number for each query, from the k nearest rows that have a numeric label.
 
-    The default vote is ``"mean"``. See ``classify`` for the options.
+    The plain vote is ``"mean"``, and ``coverage`` gives ``intervals``. See ``classify``.
     """
     request = pb.RegressRequest(collection=self.name)
-    _set_options(request, k, vote, temperature, target, explain)
+    _set_options(request, k, vote, temperature, target, explain, coverage)
     set_scope(request, where, recall, exact)
     matrix = as_matrix(queries, "queries")
     responses = yield from ask("Regress", request, matrix, k or _LARGEST_DEFAULT_K, timeout)
@@ -102,6 +112,7 @@ def regress(
         *_read_polls([response.poll for response in responses]),
         values=joined([response.values for response in responses]),
         spread=joined([response.spread for response in responses]),
+        _margins=None if coverage is None else joined([r.margins for r in responses]),
     )
 
 
@@ -112,6 +123,7 @@ def _set_options(
     temperature: float | None,
     target: str | None,
     explain: bool,
+    coverage: float | None,
 ) -> None:
     request.vote = wire.VOTE.number(vote)
     request.explain = bool(explain)
@@ -119,6 +131,8 @@ def _set_options(
         request.k = integer("k", k, limits.K)
     if temperature is not None:
         request.temperature = number("temperature", temperature)
+    if coverage is not None:
+        request.coverage = number("coverage", coverage)
     if target is not None:
         request.target = text("target", target)
 

@@ -99,6 +99,7 @@ class Settings(google.protobuf.message.Message):
     INDEX_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    SCALE_FIELD_NUMBER: builtins.int
     dim: builtins.int
     """The length of each vector; required."""
     metric: Global___Metric.ValueType
@@ -109,6 +110,10 @@ class Settings(google.protobuf.message.Message):
     """The share of true neighbours that searches find, above 0 and at most 1. The default is 0.95."""
     dtype: nearkin.v1.data_pb2.Dtype.ValueType
     """The precision that vectors are stored at."""
+    @property
+    def scale(self) -> Global___Scale:
+        """Standardises rows and queries before distances are measured."""
+
     def __init__(
         self,
         *,
@@ -117,12 +122,45 @@ class Settings(google.protobuf.message.Message):
         index: Global___IndexKind.ValueType = ...,
         recall: builtins.float | None = ...,
         dtype: nearkin.v1.data_pb2.Dtype.ValueType = ...,
+        scale: Global___Scale | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "recall", b"recall"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "dim", b"dim", "dtype", b"dtype", "index", b"index", "metric", b"metric", "recall", b"recall"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "recall", b"recall", "scale", b"scale"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "dim", b"dim", "dtype", b"dtype", "index", b"index", "metric", b"metric", "recall", b"recall", "scale", b"scale"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
 
 Global___Settings: typing_extensions.TypeAlias = Settings
+
+@typing.final
+class Scale(google.protobuf.message.Message):
+    """Maps each feature x to (x - mean) / deviation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEAN_FIELD_NUMBER: builtins.int
+    DEVIATION_FIELD_NUMBER: builtins.int
+    FEATURE_NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def mean(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The mean of each feature."""
+
+    @property
+    def deviation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """The standard deviation of each feature; above 0."""
+
+    @property
+    def feature_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The name of each feature, or none."""
+
+    def __init__(
+        self,
+        *,
+        mean: collections.abc.Iterable[builtins.float] | None = ...,
+        deviation: collections.abc.Iterable[builtins.float] | None = ...,
+        feature_names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deviation", b"deviation", "feature_names", b"feature_names", "mean", b"mean"]) -> None: ...
+
+Global___Scale: typing_extensions.TypeAlias = Scale
 
 @typing.final
 class CollectionInfo(google.protobuf.message.Message):

@@ -27,7 +27,7 @@ class _Vote:
 class _VoteEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Vote.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     VOTE_UNSPECIFIED: _Vote.ValueType  # 0
-    """Read as majority by Classify, and as mean by Regress."""
+    """The collection's default: what SetDefaultVote stored, or else majority or mean."""
     VOTE_MAJORITY: _Vote.ValueType  # 1
     """Equally; for Classify."""
     VOTE_MEAN: _Vote.ValueType  # 2
@@ -41,7 +41,7 @@ class Vote(_Vote, metaclass=_VoteEnumTypeWrapper):
     """How much each voter counts. The voters are the k nearest rows that have a value to predict."""
 
 VOTE_UNSPECIFIED: Vote.ValueType  # 0
-"""Read as majority by Classify, and as mean by Regress."""
+"""The collection's default: what SetDefaultVote stored, or else majority or mean."""
 VOTE_MAJORITY: Vote.ValueType  # 1
 """Equally; for Classify."""
 VOTE_MEAN: Vote.ValueType  # 2
@@ -138,10 +138,11 @@ class ClassifyRequest(google.protobuf.message.Message):
     EXPLAIN_FIELD_NUMBER: builtins.int
     TIES_FIELD_NUMBER: builtins.int
     KNOWN_CLASSES_FIELD_NUMBER: builtins.int
+    COVERAGE_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
-    """The number of voters. The default is 5."""
+    """The number of voters. The default is what SetDefaultVote stored, or else 5."""
     recall: builtins.float
     """A recall target in place of the collection's."""
     exact: builtins.bool
@@ -160,6 +161,8 @@ class ClassifyRequest(google.protobuf.message.Message):
     """How a tie is broken."""
     known_classes: builtins.str
     """Set this to get the list of classes: to the digest of the list that you hold, or to ""."""
+    coverage: builtins.float
+    """Also return label sets that hold the true label this often; between 0 and 1."""
     @property
     def queries(self) -> nearkin.v1.data_pb2.Vectors:
         """The query vectors."""
@@ -183,9 +186,12 @@ class ClassifyRequest(google.protobuf.message.Message):
         explain: builtins.bool = ...,
         ties: Global___Ties.ValueType = ...,
         known_classes: builtins.str | None = ...,
+        coverage: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "collection", b"collection", "exact", b"exact", "explain", b"explain", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "ties", b"ties", "vote", b"vote", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "coverage", b"coverage", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "collection", b"collection", "coverage", b"coverage", "exact", b"exact", "explain", b"explain", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "ties", b"ties", "vote", b"vote", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_coverage", b"_coverage"]) -> typing.Literal["coverage"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload
@@ -211,6 +217,8 @@ class ClassifyResponse(google.protobuf.message.Message):
     TALLY_SHARES_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
     CLASSES_DIGEST_FIELD_NUMBER: builtins.int
+    SET_COUNTS_FIELD_NUMBER: builtins.int
+    SET_LABELS_FIELD_NUMBER: builtins.int
     classes_digest: builtins.str
     """The digest of the current list of classes, if `known_classes` was set."""
     @property
@@ -241,6 +249,14 @@ class ClassifyResponse(google.protobuf.message.Message):
     def classes(self) -> nearkin.v1.data_pb2.Column:
         """Every label among live rows, sorted; only if `known_classes` was set and is out of date."""
 
+    @property
+    def set_counts(self) -> nearkin.v1.data_pb2.Column:
+        """With `coverage`: the size of each query's set; -1 if it holds every class."""
+
+    @property
+    def set_labels(self) -> nearkin.v1.data_pb2.Column:
+        """The labels in those sets, likeliest first, query after query."""
+
     def __init__(
         self,
         *,
@@ -252,9 +268,11 @@ class ClassifyResponse(google.protobuf.message.Message):
         tally_shares: nearkin.v1.data_pb2.Column | None = ...,
         classes: nearkin.v1.data_pb2.Column | None = ...,
         classes_digest: builtins.str = ...,
+        set_counts: nearkin.v1.data_pb2.Column | None = ...,
+        set_labels: nearkin.v1.data_pb2.Column | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["classes", b"classes", "confidence", b"confidence", "labels", b"labels", "poll", b"poll", "tally_counts", b"tally_counts", "tally_labels", b"tally_labels", "tally_shares", b"tally_shares"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["classes", b"classes", "classes_digest", b"classes_digest", "confidence", b"confidence", "labels", b"labels", "poll", b"poll", "tally_counts", b"tally_counts", "tally_labels", b"tally_labels", "tally_shares", b"tally_shares"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["classes", b"classes", "confidence", b"confidence", "labels", b"labels", "poll", b"poll", "set_counts", b"set_counts", "set_labels", b"set_labels", "tally_counts", b"tally_counts", "tally_labels", b"tally_labels", "tally_shares", b"tally_shares"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "classes_digest", b"classes_digest", "confidence", b"confidence", "labels", b"labels", "poll", b"poll", "set_counts", b"set_counts", "set_labels", b"set_labels", "tally_counts", b"tally_counts", "tally_labels", b"tally_labels", "tally_shares", b"tally_shares"]) -> None: ...
 
 Global___ClassifyResponse: typing_extensions.TypeAlias = ClassifyResponse
 
@@ -274,10 +292,11 @@ class RegressRequest(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
     EXPLAIN_FIELD_NUMBER: builtins.int
+    COVERAGE_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
-    """The number of voters. The default is 5."""
+    """The number of voters. The default is what SetDefaultVote stored, or else 5."""
     recall: builtins.float
     """A recall target in place of the collection's."""
     exact: builtins.bool
@@ -292,6 +311,8 @@ class RegressRequest(google.protobuf.message.Message):
     """A metadata field to predict in place of the label."""
     explain: builtins.bool
     """Return the voters too."""
+    coverage: builtins.float
+    """Also return intervals that hold the true value this often; between 0 and 1."""
     @property
     def queries(self) -> nearkin.v1.data_pb2.Vectors:
         """The query vectors."""
@@ -313,9 +334,12 @@ class RegressRequest(google.protobuf.message.Message):
         temperature: builtins.float | None = ...,
         target: builtins.str = ...,
         explain: builtins.bool = ...,
+        coverage: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "_temperature", b"_temperature", "k", b"k", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "_temperature", b"_temperature", "collection", b"collection", "exact", b"exact", "explain", b"explain", "k", b"k", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "vote", b"vote", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_recall", b"_recall", "_temperature", b"_temperature", "coverage", b"coverage", "k", b"k", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_recall", b"_recall", "_temperature", b"_temperature", "collection", b"collection", "coverage", b"coverage", "exact", b"exact", "explain", b"explain", "k", b"k", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "vote", b"vote", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_coverage", b"_coverage"]) -> typing.Literal["coverage"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload
@@ -334,6 +358,7 @@ class RegressResponse(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     SPREAD_FIELD_NUMBER: builtins.int
     POLL_FIELD_NUMBER: builtins.int
+    MARGINS_FIELD_NUMBER: builtins.int
     @property
     def values(self) -> nearkin.v1.data_pb2.Column:
         """The weighted mean of the voters' values."""
@@ -346,14 +371,19 @@ class RegressResponse(google.protobuf.message.Message):
     def poll(self) -> Global___Poll:
         """How the vote was held."""
 
+    @property
+    def margins(self) -> nearkin.v1.data_pb2.Column:
+        """With `coverage`: how far each interval reaches on either side of its value."""
+
     def __init__(
         self,
         *,
         values: nearkin.v1.data_pb2.Column | None = ...,
         spread: nearkin.v1.data_pb2.Column | None = ...,
         poll: Global___Poll | None = ...,
+        margins: nearkin.v1.data_pb2.Column | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["poll", b"poll", "spread", b"spread", "values", b"values"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["poll", b"poll", "spread", b"spread", "values", b"values"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["margins", b"margins", "poll", b"poll", "spread", b"spread", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["margins", b"margins", "poll", b"poll", "spread", b"spread", "values", b"values"]) -> None: ...
 
 Global___RegressResponse: typing_extensions.TypeAlias = RegressResponse

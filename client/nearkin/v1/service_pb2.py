@@ -23,12 +23,13 @@ _sym_db = _symbol_database.Default()
 
 
 from nearkin.v1 import collections_pb2 as nearkin_dot_v1_dot_collections__pb2
+from nearkin.v1 import evaluate_pb2 as nearkin_dot_v1_dot_evaluate__pb2
 from nearkin.v1 import predict_pb2 as nearkin_dot_v1_dot_predict__pb2
 from nearkin.v1 import rows_pb2 as nearkin_dot_v1_dot_rows__pb2
 from nearkin.v1 import search_pb2 as nearkin_dot_v1_dot_search__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nearkin/v1/service.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x18nearkin/v1/predict.proto\x1a\x15nearkin/v1/rows.proto\x1a\x17nearkin/v1/search.proto\"U\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x14\n\x07timeout\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"E\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x03 \x01(\r\x12\x0f\n\x07message\x18\x04 \x01(\t\"2\n\x0f\x45xchangeRequest\x12\x1f\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x10.nearkin.v1.Call\"G\n\x10\x45xchangeResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.nearkin.v1.Answer\x12\x0e\n\x06prompt\x18\x02 \x01(\x08\x32\xbb\x0c\n\x0eNearkinService\x12]\n\x10\x43reateCollection\x12#.nearkin.v1.CreateCollectionRequest\x1a$.nearkin.v1.CreateCollectionResponse\x12Y\n\rGetCollection\x12 .nearkin.v1.GetCollectionRequest\x1a!.nearkin.v1.GetCollectionResponse\"\x03\x90\x02\x01\x12_\n\x0fListCollections\x12\".nearkin.v1.ListCollectionsRequest\x1a#.nearkin.v1.ListCollectionsResponse\"\x03\x90\x02\x01\x12W\n\x0e\x44ropCollection\x12!.nearkin.v1.DropCollectionRequest\x1a\".nearkin.v1.DropCollectionResponse\x12K\n\nSetAliases\x12\x1d.nearkin.v1.SetAliasesRequest\x1a\x1e.nearkin.v1.SetAliasesResponse\x12\x62\n\x10WaitUntilIndexed\x12#.nearkin.v1.WaitUntilIndexedRequest\x1a$.nearkin.v1.WaitUntilIndexedResponse\"\x03\x90\x02\x01\x12\x45\n\x08Optimize\x12\x1b.nearkin.v1.OptimizeRequest\x1a\x1c.nearkin.v1.OptimizeResponse\x12?\n\x06Upsert\x12\x19.nearkin.v1.UpsertRequest\x1a\x1a.nearkin.v1.UpsertResponse\x12\x36\n\x03\x41\x64\x64\x12\x16.nearkin.v1.AddRequest\x1a\x17.nearkin.v1.AddResponse\x12?\n\x06Update\x12\x19.nearkin.v1.UpdateRequest\x1a\x1a.nearkin.v1.UpdateResponse\x12?\n\x06\x44\x65lete\x12\x19.nearkin.v1.DeleteRequest\x1a\x1a.nearkin.v1.DeleteResponse\x12;\n\x03Get\x12\x16.nearkin.v1.GetRequest\x1a\x17.nearkin.v1.GetResponse\"\x03\x90\x02\x01\x12>\n\x04Scan\x12\x17.nearkin.v1.ScanRequest\x1a\x18.nearkin.v1.ScanResponse\"\x03\x90\x02\x01\x12\x41\n\x05\x43ount\x12\x18.nearkin.v1.CountRequest\x1a\x19.nearkin.v1.CountResponse\"\x03\x90\x02\x01\x12\x44\n\x06Search\x12\x19.nearkin.v1.SearchRequest\x1a\x1a.nearkin.v1.SearchResponse\"\x03\x90\x02\x01\x12\x44\n\x06Within\x12\x19.nearkin.v1.WithinRequest\x1a\x1a.nearkin.v1.WithinResponse\"\x03\x90\x02\x01\x12G\n\x07Similar\x12\x1a.nearkin.v1.SimilarRequest\x1a\x1b.nearkin.v1.SimilarResponse\"\x03\x90\x02\x01\x12M\n\tRecommend\x12\x1c.nearkin.v1.RecommendRequest\x1a\x1d.nearkin.v1.RecommendResponse\"\x03\x90\x02\x01\x12J\n\x08\x43lassify\x12\x1b.nearkin.v1.ClassifyRequest\x1a\x1c.nearkin.v1.ClassifyResponse\"\x03\x90\x02\x01\x12G\n\x07Regress\x12\x1a.nearkin.v1.RegressRequest\x1a\x1b.nearkin.v1.RegressResponse\"\x03\x90\x02\x01\x12I\n\x08\x45xchange\x12\x1b.nearkin.v1.ExchangeRequest\x1a\x1c.nearkin.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nearkin/v1/service.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x19nearkin/v1/evaluate.proto\x1a\x18nearkin/v1/predict.proto\x1a\x15nearkin/v1/rows.proto\x1a\x17nearkin/v1/search.proto\"U\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0f\n\x07request\x18\x03 \x01(\x0c\x12\x14\n\x07timeout\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_timeout\"E\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08response\x18\x02 \x01(\x0c\x12\x0c\n\x04\x63ode\x18\x03 \x01(\r\x12\x0f\n\x07message\x18\x04 \x01(\t\"2\n\x0f\x45xchangeRequest\x12\x1f\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x10.nearkin.v1.Call\"G\n\x10\x45xchangeResponse\x12#\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x12.nearkin.v1.Answer\x12\x0e\n\x06prompt\x18\x02 \x01(\x08\x32\xa3\x0e\n\x0eNearkinService\x12]\n\x10\x43reateCollection\x12#.nearkin.v1.CreateCollectionRequest\x1a$.nearkin.v1.CreateCollectionResponse\x12Y\n\rGetCollection\x12 .nearkin.v1.GetCollectionRequest\x1a!.nearkin.v1.GetCollectionResponse\"\x03\x90\x02\x01\x12_\n\x0fListCollections\x12\".nearkin.v1.ListCollectionsRequest\x1a#.nearkin.v1.ListCollectionsResponse\"\x03\x90\x02\x01\x12W\n\x0e\x44ropCollection\x12!.nearkin.v1.DropCollectionRequest\x1a\".nearkin.v1.DropCollectionResponse\x12K\n\nSetAliases\x12\x1d.nearkin.v1.SetAliasesRequest\x1a\x1e.nearkin.v1.SetAliasesResponse\x12\x62\n\x10WaitUntilIndexed\x12#.nearkin.v1.WaitUntilIndexedRequest\x1a$.nearkin.v1.WaitUntilIndexedResponse\"\x03\x90\x02\x01\x12\x45\n\x08Optimize\x12\x1b.nearkin.v1.OptimizeRequest\x1a\x1c.nearkin.v1.OptimizeResponse\x12?\n\x06Upsert\x12\x19.nearkin.v1.UpsertRequest\x1a\x1a.nearkin.v1.UpsertResponse\x12\x36\n\x03\x41\x64\x64\x12\x16.nearkin.v1.AddRequest\x1a\x17.nearkin.v1.AddResponse\x12?\n\x06Update\x12\x19.nearkin.v1.UpdateRequest\x1a\x1a.nearkin.v1.UpdateResponse\x12?\n\x06\x44\x65lete\x12\x19.nearkin.v1.DeleteRequest\x1a\x1a.nearkin.v1.DeleteResponse\x12;\n\x03Get\x12\x16.nearkin.v1.GetRequest\x1a\x17.nearkin.v1.GetResponse\"\x03\x90\x02\x01\x12>\n\x04Scan\x12\x17.nearkin.v1.ScanRequest\x1a\x18.nearkin.v1.ScanResponse\"\x03\x90\x02\x01\x12\x41\n\x05\x43ount\x12\x18.nearkin.v1.CountRequest\x1a\x19.nearkin.v1.CountResponse\"\x03\x90\x02\x01\x12\x44\n\x06Search\x12\x19.nearkin.v1.SearchRequest\x1a\x1a.nearkin.v1.SearchResponse\"\x03\x90\x02\x01\x12\x44\n\x06Within\x12\x19.nearkin.v1.WithinRequest\x1a\x1a.nearkin.v1.WithinResponse\"\x03\x90\x02\x01\x12G\n\x07Similar\x12\x1a.nearkin.v1.SimilarRequest\x1a\x1b.nearkin.v1.SimilarResponse\"\x03\x90\x02\x01\x12M\n\tRecommend\x12\x1c.nearkin.v1.RecommendRequest\x1a\x1d.nearkin.v1.RecommendResponse\"\x03\x90\x02\x01\x12J\n\x08\x43lassify\x12\x1b.nearkin.v1.ClassifyRequest\x1a\x1c.nearkin.v1.ClassifyResponse\"\x03\x90\x02\x01\x12G\n\x07Regress\x12\x1a.nearkin.v1.RegressRequest\x1a\x1b.nearkin.v1.RegressResponse\"\x03\x90\x02\x01\x12J\n\x08\x45valuate\x12\x1b.nearkin.v1.EvaluateRequest\x1a\x1c.nearkin.v1.EvaluateResponse\"\x03\x90\x02\x01\x12W\n\x0eSetDefaultVote\x12!.nearkin.v1.SetDefaultVoteRequest\x1a\".nearkin.v1.SetDefaultVoteResponse\x12\x41\n\x05\x41udit\x12\x18.nearkin.v1.AuditRequest\x1a\x19.nearkin.v1.AuditResponse\"\x03\x90\x02\x01\x12I\n\x08\x45xchange\x12\x1b.nearkin.v1.ExchangeRequest\x1a\x1c.nearkin.v1.ExchangeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -59,14 +60,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NEARKINSERVICE'].methods_by_name['Classify']._serialized_options = b'\220\002\001'
   _globals['_NEARKINSERVICE'].methods_by_name['Regress']._loaded_options = None
   _globals['_NEARKINSERVICE'].methods_by_name['Regress']._serialized_options = b'\220\002\001'
-  _globals['_CALL']._serialized_start=144
-  _globals['_CALL']._serialized_end=229
-  _globals['_ANSWER']._serialized_start=231
-  _globals['_ANSWER']._serialized_end=300
-  _globals['_EXCHANGEREQUEST']._serialized_start=302
-  _globals['_EXCHANGEREQUEST']._serialized_end=352
-  _globals['_EXCHANGERESPONSE']._serialized_start=354
-  _globals['_EXCHANGERESPONSE']._serialized_end=425
-  _globals['_NEARKINSERVICE']._serialized_start=428
-  _globals['_NEARKINSERVICE']._serialized_end=2023
+  _globals['_NEARKINSERVICE'].methods_by_name['Evaluate']._loaded_options = None
+  _globals['_NEARKINSERVICE'].methods_by_name['Evaluate']._serialized_options = b'\220\002\001'
+  _globals['_NEARKINSERVICE'].methods_by_name['Audit']._loaded_options = None
+  _globals['_NEARKINSERVICE'].methods_by_name['Audit']._serialized_options = b'\220\002\001'
+  _globals['_CALL']._serialized_start=171
+  _globals['_CALL']._serialized_end=256
+  _globals['_ANSWER']._serialized_start=258
+  _globals['_ANSWER']._serialized_end=327
+  _globals['_EXCHANGEREQUEST']._serialized_start=329
+  _globals['_EXCHANGEREQUEST']._serialized_end=379
+  _globals['_EXCHANGERESPONSE']._serialized_start=381
+  _globals['_EXCHANGERESPONSE']._serialized_end=452
+  _globals['_NEARKINSERVICE']._serialized_start=455
+  _globals['_NEARKINSERVICE']._serialized_end=2282
 # @@protoc_insertion_point(module_scope)

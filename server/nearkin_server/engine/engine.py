@@ -75,6 +75,7 @@ class Engine(ABC):
         settings = Settings(**stated)
         limits.check("dim", settings.dim, limits.DIM, 1)
         check_recall(settings.recall)
+        features = _check_scale(settings)
 
         def edit(names: Names, execute: Execute) -> tuple[Names, str]:
             if name in names.aliases:
@@ -89,7 +90,7 @@ class Engine(ABC):
                 )
             check_pair(settings)
             uid = "@" + uuid.uuid4().hex
-            self._lay_out(uid, Head(Schema(settings)), execute)
+            self._lay_out(uid, Head(Schema(settings, feature_names=features)), execute)
             return replace(names, uids={**names.uids, name: uid}), uid
 
         uid: str = self._change(request, edit)
@@ -203,6 +204,19 @@ def check_recall(recall: float) -> float:
     if not 0 < recall <= 1:
         raise InvalidArgument(f"recall must be above 0 and at most 1, but is {recall}")
     return recall
+
+
+def _check_scale(settings: Settings) -> tuple[str, ...]:
+    """The names of the features, which a scale fixes along with their order."""
+    if not (scale := settings.scale):
+        return ()
+    if len(scale.mean) != settings.dim:
+        raise InvalidArgument(
+            f"the scale has {len(scale.mean)} features, but dim is {settings.dim}"
+        )
+    longest = max(map(len, scale.feature_names), default=0)
+    limits.check("the length of a feature's name", longest, limits.NAME_LENGTH)
+    return scale.feature_names
 
 
 def _check_name(what: str, name: str) -> str:

@@ -9,8 +9,6 @@ from nearkin_server.engine.source import Scope, Source
 
 T = TypeVar("T")
 
-#: A value is computed again once writes have named this share of the rows that it came from.
-_DRIFT = 0.1
 _KEPT = 32
 
 
@@ -19,7 +17,10 @@ class Memo:
         self._values: dict[Hashable, tuple[float, Any]] = {}
         self._lock = threading.RLock()
 
-    def get(self, key: Hashable, source: Source, scope: Scope, compute: Callable[[], T]) -> T:
+    def get(
+        self, key: Hashable, source: Source, scope: Scope, drift: float, compute: Callable[[], T]
+    ) -> T:
+        """It is computed again once writes have named the share `drift` of the rows in scope."""
         changes = source.head.changes
         good_until, value = self._values.get(key, (-1, None))
         if changes > good_until:
@@ -29,5 +30,5 @@ class Memo:
                 if changes > good_until:
                     value = compute()
                     kept = dict(list(self._values.items())[-_KEPT:])
-                    self._values = kept | {key: (changes + _DRIFT * source.count(scope), value)}
+                    self._values = kept | {key: (changes + drift * source.count(scope), value)}
         return cast(T, value)

@@ -52,7 +52,7 @@ class Snapshot:
         plans: set[str] = set()
         self.observer.last_search = time.monotonic()
         places, distances = self.nearest(queries, k, scope, self.observer.stretch, plans)
-        if len(plans) > ("exact" in plans):
+        if len(plans) > ("exact" in plans) and scope.is_live:
             self.observer.saw(queries, k, scope)
         count, width = distances.shape
         counts = np.array([width]) if count == 1 else np.full(count, width)

@@ -31,6 +31,8 @@ class Scope(NamedTuple):
     having: str | None = None
     #: 1 asks for exact search; None, for the collection's target.
     recall: float | None = None
+    #: False where the queries are stored rows, which would flatter the measured recall.
+    is_live: bool = True
 
 
 class Neighbors(NamedTuple):

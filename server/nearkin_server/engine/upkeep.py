@@ -271,7 +271,8 @@ class Upkeep:
     def _order(self, body: Body, prefix: str) -> build.Order:
         files = self._shard.store.files
         rows = files.path(body.files.get("points") or body.files["vectors"])
-        return build.Order(str(rows), str(files.directory / prefix), self._settings)
+        settings = replace(self._settings, scale=None)  # those rows are scaled already
+        return build.Order(str(rows), str(files.directory / prefix), settings)
 
     def _index(self, segment: Segment, prefix: str, apart: bool) -> Segment:
         order, store = self._order(segment.body, prefix), self._shard.store

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from nearkin import _limits as limits
-from nearkin._columns import ID, Column
+from nearkin._columns import ID, Column, gaps
 from nearkin._schema import Batch, Schema
 from nearkin._vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.filters import Filter
+from nearkin_server.engine.ballots import Ballot, Task, settle, task_for
 from nearkin_server.engine.cells import index_in
 from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.reads import fetch
 from nearkin_server.engine.source import BORN, Scope, Source
-from nearkin_server.storage.entries import Action, Entry, Head
+from nearkin_server.storage.entries import Action, DefaultVote, Entry, Head
 from nearkin_server.storage.requests import Request
 
 # Ids above this leave `add` where it is, or one huge id would leave it no room.
@@ -94,6 +95,24 @@ def delete(
     return int(collection.write(request, prepare))
 
 
+def set_default_vote(
+    collection: Collection,
+    task: Task | None,
+    target: str,
+    vote: DefaultVote,
+    request: Request | None,
+) -> None:
+    def prepare(source: Source) -> Prepared:
+        head = source.head
+        own_task = task_for(head.schema, target, task)
+        checked = settle(head, own_task, Ballot(target, Scope(), *vote))
+        votes = {**head.votes, f"{own_task} {target}": checked}
+        after = replace(head, position=head.position + 1, votes=votes)
+        return Entry("update", Batch({ID: gaps(0)}), after), True
+
+    collection.write(request, prepare)
+
+
 def _checked(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:
     limits.check("the number of rows", batch.size, limits.ROWS)
     matrix = batch.matrix and Matrix(schema.points(batch.matrix, "vectors").vectors)
@@ -117,4 +136,5 @@ def _entry(action: Action, rows: Batch, head: Head, schema: Schema) -> Entry | N
         next_id = max(
             next_id, int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS)) + 1
         )
-    return Entry(action, rows, Head(schema, head.position + 1, next_id, head.changes + rows.size))
+    after = Head(schema, head.position + 1, next_id, head.changes + rows.size, head.votes)
+    return Entry(action, rows, after)

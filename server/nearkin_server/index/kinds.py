@@ -72,6 +72,9 @@ class FaissIndex(Index):
     def __init__(self, index: Any) -> None:
         self.index = index
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.index,)
+
     @classmethod
     def load(cls, path: Path) -> Self:
         return cls(faiss.read_index(str(path), cls.read_flags))

@@ -165,6 +165,11 @@ def paired(left: Floats, right: Floats, metric: Metric) -> Doubles:
     return result
 
 
+def same_point(distances: Doubles, metric: Metric) -> Mask:
+    """Which distances are 0, apart from the rounding of directions. It is not for dot."""
+    return distances <= (1e-14 if metric == "cosine" else 0)
+
+
 def smallest(keys: Ints, distances: Doubles, k: int) -> Found:
     """The k least distances in each row, with their keys; equal ones in the order of the keys."""
     order = smallest_at(keys, distances, k)

@@ -22,6 +22,8 @@ from nearkin_server.rpc.methods import Method
 _QUICK_SECONDS = 0.003
 _SMALL_BYTES = 64 << 10
 _MERGED_QUERIES = 256
+_GATHERED_CALLS = 24
+_QUIET_TURNS = 24
 
 
 class Call:
@@ -65,7 +67,12 @@ class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         faiss.omp_set_num_threads(1)  # for the loop's thread, once and not for each call
+        #: Unary calls whose headers have come, and whose message is on its way.
+        self.arriving = 0
+        #: How many unary calls are likely to be waiting together.
+        self._crowd = 1
         self._waiting: list[Call] = []
+        self._gathering: asyncio.Event | None = None
         # More threads than cores, so that a long call does not hold up shorter ones. Writers
         # and waiters block, and so have pools of their own.
         self._readers = ThreadPoolExecutor(max(8, 2 * workers.cores()), "nearkin-read")
@@ -75,11 +82,37 @@ class Dispatcher:
         self._running: dict[Hashable, int] = {}
         self._queued: dict[Hashable, list[Call]] = {}
 
-    async def submit(self, calls: Sequence[Call]) -> None:
+    async def submit(self, calls: Sequence[Call], unary: bool = False) -> None:
         """On return, each call has its `result` or its `later`."""
         self._waiting += calls
-        await asyncio.sleep(0)  # calls that the loop has ready now can join
-        waiting, self._waiting = self._waiting, []
+        if self._gathering:
+            await self._gathering.wait()
+            return
+        self._gathering = gathering = asyncio.Event()
+        try:
+            await asyncio.sleep(0)  # calls that the loop has ready now can join
+            if self.arriving > 0 or (self._crowd > 1 and unary):
+                await self._gather_arrivals()
+        finally:
+            waiting, self._waiting, self._gathering = self._waiting, [], None
+            gathering.set()
+            self._dispatch(waiting)
+
+    async def _gather_arrivals(self) -> None:
+        """grpcio hands over one unary call in each few turns of the loop, however many wait.
+
+        So once calls overlap, the loop is turned for as long as they keep coming.
+        """
+        turns, wanted = 0, max(self._crowd, 2)
+        while turns < _QUIET_TURNS and (gathered := len(self._waiting)) < wanted:
+            await asyncio.sleep(0)
+            turns = 0 if len(self._waiting) > gathered else turns + 1
+        if turns < _QUIET_TURNS:
+            self._crowd = min(wanted + 1, _GATHERED_CALLS)
+        else:  # any call that is still arriving is a long upload, or was cancelled
+            self._crowd, self.arriving = len(self._waiting), 0
+
+    def _dispatch(self, waiting: list[Call]) -> None:
         groups: dict[Hashable, list[Call]] = {}
         for call in waiting:
             if not call.method.may_be_quick or len(call.payload) > _SMALL_BYTES:

@@ -13,11 +13,12 @@ from nearkin._transport.common import SERVICE
 from nearkin.errors import NearkinError, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
-from nearkin_server.rpc import collections, predict, rows, search
+from nearkin_server.rpc import collections, evaluate, predict, rows, search
 from nearkin_server.rpc.search import Sizes
 
 logger = logging.getLogger(__name__)
 
+_HANDLERS = (collections, rows, search, predict, evaluate)
 # Their handlers answer several calls at once.
 _MERGED = {"Search", "Classify", "Regress"}
 # They announce any long work to `workers.expect`, so they can be tried on the event loop.
@@ -60,7 +61,7 @@ def explained(method: str, error: Exception) -> NearkinError:
 def _method(descriptor: Any) -> Method:
     name = descriptor.name
     function = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
-    [module] = [m for m in (collections, rows, search, predict) if callable(vars(m).get(function))]
+    [module] = [m for m in _HANDLERS if callable(vars(m).get(function))]
     return Method(
         name=name,
         request=GetMessageClass(descriptor.input_type),

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from nearkin import _limits as limits
 from nearkin import _wire as wire
 from nearkin._columns import LABEL, Column
 from nearkin.v1 import predict_pb2 as pb
 from nearkin_server import workers
 from nearkin_server.engine import predictions
+from nearkin_server.engine.ballots import Ballot
 from nearkin_server.engine.engine import Engine
-from nearkin_server.engine.predictions import Ballot, Poll
+from nearkin_server.engine.predictions import Poll
 from nearkin_server.index.vectors import Ints
 from nearkin_server.predict.votes import Ties
 from nearkin_server.rpc.search import Sizes, scope_of, spans, write_neighbors
@@ -20,7 +20,7 @@ def classify(engine: Engine, request: pb.ClassifyRequest, sizes: Sizes) -> list[
     source, ballot = collection.source(), _ballot(request)
     ties: Ties = wire.TIES.name(request.ties) or "nearest"
     matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
-    poll, tally, labels = predictions.classify(source, collection.memo, matrix, ballot, ties)
+    poll, tally, labels, sets = predictions.classify(source, collection.memo, matrix, ballot, ties)
     classes = source.classes(ballot.target) if request.HasField("known_classes") else None
 
     def named(codes: Ints) -> Column:
@@ -40,6 +40,11 @@ def classify(engine: Engine, request: pb.ClassifyRequest, sizes: Sizes) -> list[
             if classes.digest != request.known_classes:
                 workers.expect(classes.labels.size * 1e-7)
                 wire.write_column(response.classes, classes.labels, packed)
+    if sets:
+        counts, members = sets
+        for response, (own, rows) in zip(responses, spans(sizes, counts.clip(0)), strict=True):
+            wire.write_array(response.set_counts, counts[own], packed)
+            wire.write_column(response.set_labels, members.take(rows), packed)
     return responses
 
 
@@ -47,12 +52,16 @@ def regress(engine: Engine, request: pb.RegressRequest, sizes: Sizes) -> list[An
     [collection] = engine.resolve(request.collection)
     matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
     ballot = _ballot(request)
-    poll, values, spread = predictions.regress(collection.source(), collection.memo, matrix, ballot)
+    poll, values, spread, margins = predictions.regress(
+        collection.source(), collection.memo, matrix, ballot
+    )
     responses = []
     for own, _ in spans(sizes, poll.voters.counts):
         responses.append(response := pb.RegressResponse())
         wire.write_array(response.values, values[own], packed)
         wire.write_array(response.spread, spread[own], packed)
+        if margins is not None:
+            wire.write_array(response.margins, margins[own], packed)
         _write_poll(response.poll, poll, own, ballot.explain, packed)
     return responses
 
@@ -61,10 +70,11 @@ def _ballot(request: pb.ClassifyRequest | pb.RegressRequest) -> Ballot:
     return Ballot(
         target=request.target or LABEL,
         scope=scope_of(request),
-        k=limits.check("k", request.k, limits.K, 1) if request.HasField("k") else None,
+        k=wire.optional(request, "k"),
         vote=wire.VOTE.name(request.vote),
         temperature=wire.optional(request, "temperature"),
         explain=request.explain,
+        coverage=wire.optional(request, "coverage"),
     )
 
 

@@ -53,11 +53,10 @@ async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
     """Serve inside the block, at the address that it is given, and drain at its end."""
     dispatcher = Dispatcher(engine)
     service, server = Service(dispatcher), _new_server(listener)
-    handlers = service.handlers()
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-    )
-    server.add_registered_method_handlers(SERVICE.full_name, handlers)
+    if listener.native:
+        server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
+    else:
+        server.add_generic_rpc_handlers([service])
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     await health_service.set(SERVICE.full_name, "SERVING")

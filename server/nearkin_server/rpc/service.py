@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from nearkin import _limits as limits
 from nearkin import _wire as wire
+from nearkin._transport.common import path
 from nearkin.errors import InvalidArgument, NearkinError
 from nearkin.v1 import service_pb2 as pb
 from nearkin_server.rpc.dispatch import Call, Dispatcher
@@ -24,19 +25,25 @@ async def fail(context: Any, error: NearkinError) -> None:
     await context.abort(_STATUS[error.code], message)
 
 
-class Service:
+class Service(grpc.GenericRpcHandler):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._streams: set[asyncio.Task[Any]] = set()
         self._ending = False
-
-    def handlers(self) -> dict[str, Any]:
-        """They take and give bytes, so that large messages are parsed off the event loop."""
         unary = grpc.unary_unary_rpc_method_handler
-        handlers: dict[str, Any] = {
+        #: They take and give bytes, so that large messages are parsed off the event loop.
+        self.handlers: dict[str, Any] = {
             name: unary(self._unary(method)) for name, method in METHODS.items()
         }
-        return handlers | {"Exchange": grpc.stream_stream_rpc_method_handler(self._exchange)}
+        self.handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
+        self._by_path = {path(name): handler for name, handler in self.handlers.items()}
+
+    def service(self, handler_call_details: Any) -> Any:
+        """grpcio asks this as each call's headers come."""
+        handler = self._by_path.get(handler_call_details.method)
+        if handler and handler.unary_unary:
+            self._dispatcher.arriving += 1
+        return handler
 
     async def end_streams(self) -> None:
         """Clients keep their streams open, so a graceful stop has to end them."""
@@ -49,7 +56,8 @@ class Service:
     def _unary(self, method: Method) -> Callable[[bytes, Any], Awaitable[Any]]:
         async def handle(payload: bytes, context: Any) -> Any:
             call = Call(method, payload, context.time_remaining())
-            await self._dispatcher.submit([call])
+            self._dispatcher.arriving = max(self._dispatcher.arriving - 1, 0)
+            await self._dispatcher.submit([call], unary=True)
             if call.later:
                 await call.later
             if isinstance(call.result, NearkinError):

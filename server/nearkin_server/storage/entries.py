@@ -1,7 +1,9 @@
 """What the log holds, and its encoding."""
 
 import json
-from dataclasses import asdict, dataclass
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,11 +11,18 @@ import pyarrow as pa
 
 from nearkin._schema import Batch, Schema, Settings
 from nearkin._vectors import Matrix
+from nearkin.scale import Scale
 from nearkin_server.storage import arrow
 
 Action = Literal["put", "update", "delete"]
 
 _VECTORS = ""  # no field can have this name
+
+
+class DefaultVote(NamedTuple):
+    k: int
+    vote: Any
+    temperature: float | None
 
 
 @dataclass(frozen=True)
@@ -27,18 +36,28 @@ class Head:
     next_id: int = 0
     #: The number of rows that writes have named, ever.
     changes: int = 0
+    #: By task and target, as in "classify label".
+    votes: Mapping[str, DefaultVote] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        schema = vars(self.schema) | {"settings": asdict(self.schema.settings)}
-        return vars(self) | {"schema": schema}
+        settings = self.schema.settings
+        stated = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+        if scale := settings.scale:
+            # Every write carries this, and JSON is slow at floats.
+            numbers = b64encode(np.stack([scale.mean, scale.deviation]).tobytes()).decode()
+            stated["scale"] = [numbers, scale.feature_names]
+        return vars(self) | {"schema": vars(self.schema) | {"settings": stated}}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Head":
         schema = saved["schema"]
-        settings = Settings(**schema["settings"])
-        names = tuple(schema["feature_names"])
-        schema = Schema(settings, schema["types"], names)
-        return cls(schema, saved["position"], saved["next_id"], saved["changes"])
+        stated = dict(schema["settings"])
+        if scale := stated["scale"]:
+            mean, deviation = np.frombuffer(b64decode(scale[0]), "<f8").reshape(2, -1)
+            stated["scale"] = Scale(mean, deviation, scale[1])
+        schema = Schema(Settings(**stated), schema["types"], tuple(schema["feature_names"]))
+        votes = {key: DefaultVote(*vote) for key, vote in saved["votes"].items()}
+        return cls(schema, saved["position"], saved["next_id"], saved["changes"], votes)
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,138 @@
+"""What ``evaluate`` and ``audit`` return."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.errors import FailedPrecondition
+
+Task = Literal["classify", "regress"]
+Doubles = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """The scores of one vote."""
+
+    vote: str
+    temperature: float | None
+    #: ``scores[k - 1]`` is the score with k voters.
+    scores: Doubles
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """How well stored rows are predicted from the others. A score is accuracy, or R².
+
+    All figures but ``score`` keep a row's exact copies from voting on it.
+    """
+
+    task: Task
+    #: The best choice in the grid.
+    k: int
+    vote: str
+    temperature: float | None
+    #: The score to expect. Each row is predicted by the choice that other rows made, so picking
+    #: the best of many does not inflate it.
+    score: float
+    #: The share of rows that have an exact copy, and the score if those may not vote.
+    copies: float
+    score_without_copies: float
+    #: The number of rows that were predicted.
+    rows: int
+    grid: list[Curve] = field(repr=False)
+    #: For numbers only.
+    mae: float | None
+    rmse: float | None
+    r2: float | None
+    #: For classes only: those that the rows have or were given, sorted.
+    classes: NDArray[Any] = field(repr=False)
+    #: The cells of the confusion matrix that have rows: true class, predicted class and count.
+    _cells: tuple[Ints, Ints, Ints] = field(repr=False)
+
+    @cached_property
+    def confusion(self) -> Ints:
+        """Counts of rows, with the true class down and the predicted one across."""
+        true, predicted, counts = self._class_cells()
+        table = np.zeros((len(self.classes), len(self.classes)), np.int64)
+        table[true, predicted] = counts
+        return table
+
+    @property
+    def support(self) -> Ints:
+        """The number of rows in each class."""
+        true, _, counts = self._class_cells()
+        return np.bincount(true, counts, len(self.classes)).astype(np.int64)
+
+    @property
+    def precision(self) -> Doubles:
+        """For each class, the share of its predictions that are right; 0 if there are none."""
+        return self._share_right(self._class_cells()[1])
+
+    @property
+    def recall(self) -> Doubles:
+        """For each class, the share of its rows that are predicted rightly."""
+        return self._share_right(self._class_cells()[0])
+
+    def _share_right(self, by: Ints) -> Doubles:
+        (true, predicted, counts), size = self._cells, len(self.classes)
+        right = np.bincount(by, counts * (true == predicted), size)
+        return np.asarray(right / np.bincount(by, counts, size).clip(1))
+
+    def _class_cells(self) -> tuple[Ints, Ints, Ints]:
+        if self.task != "classify":
+            raise FailedPrecondition('these labels were taken as numbers; use task="classify"')
+        return self._cells
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """Rows that deserve a look, worst first."""
+
+    ids: NDArray[Any]
+    scores: Doubles
+    #: How many there are, counting any beyond the audit's limit.
+    total: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class SuspectLabels(Finding):
+    """A score is how many times likelier the suggested label is, or for numbers the size of the
+    error in typical errors."""
+
+    labels: NDArray[Any]
+    suggested: NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Duplicates(Finding):
+    """The largest group comes first. A score is the distance to the nearest other member."""
+
+    #: The number of each row's group, from 0.
+    group: Ints
+    #: Rows no farther apart than this were linked.
+    radius: float
+
+    @property
+    def groups(self) -> list[NDArray[Any]]:
+        """The ids of each group, in the order first written."""
+        return np.split(self.ids, np.flatnonzero(np.diff(self.group)) + 1) if len(self) else []
+
+
+@dataclass(frozen=True, eq=False)
+class Audit:
+    #: The number of rows that were checked.
+    rows: int
+    suspect_labels: SuspectLabels
+    duplicates: Duplicates
+    #: A score is the mean distance to the neighbours; under ``dot``, the vector's length.
+    outliers: Finding
+    #: Classes with fewer than k rows. They cannot win a vote, so their rows are not suspected.
+    rare_labels: NDArray[Any]

@@ -1,0 +1,1 @@
+"""The estimators behind `nearkin.sklearn`: `index` and `predict`, with no storage."""

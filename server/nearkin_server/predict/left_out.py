@@ -1,0 +1,83 @@
+"""The voters of stored rows, with each row left out of its own vote."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin._vectors import Floats
+from nearkin_server.predict.votes import Doubles, Ints
+
+Mask = NDArray[np.bool_]
+
+_CANDIDATES_AT_ONCE = 1 << 20
+
+
+class Voters(NamedTuple):
+    """Arrays of shape (rows, voters), nearest first."""
+
+    distances: Doubles
+    #: What each votes for.
+    values: NDArray[Any]
+
+
+class Candidates(NamedTuple):
+    voters: Voters
+    #: Which is the row itself, known by its identity: a copy can come before it.
+    is_self: Mask
+    #: Which have the row's vector. It is among them.
+    is_copy: Mask
+
+
+class LeftOut(NamedTuple):
+    #: Without the row itself.
+    others: Voters
+    #: Without its copies too. There are fewer if some row has no more.
+    strangers: Voters
+    has_copy: Mask
+
+
+def leave_out(search: Callable[[Ints, int], Candidates], vectors: Floats, k: int) -> LeftOut:
+    """Up to k voters for each vector. `search` gives the nearest rows to some of them."""
+    first = search(np.arange(len(vectors)), k + 1)
+    k = first.is_self.shape[1] - 1
+    strangers, counts = first_of(first.voters, ~first.is_copy, k)
+    short = np.flatnonzero(counts < k)
+    # Equal rows have the same strangers, so one of each is searched more widely.
+    _, chosen, alike = np.unique(
+        fingerprints(vectors[short]), return_index=True, return_inverse=True
+    )
+    pending, width = short[chosen], k + 1
+    while len(pending):
+        width, unsettled = 4 * width, []
+        step = max(_CANDIDATES_AT_ONCE // width, 1)
+        for start in range(0, len(pending), step):
+            some = pending[start : start + step]
+            wider = search(some, width)
+            voters, counts[some] = first_of(wider.voters, ~wider.is_copy, k)
+            strangers.distances[some], strangers.values[some] = voters
+            unsettled.append(some[(counts[some] < k) & (wider.is_copy.shape[1] == width)])
+        pending = np.concatenate(unsettled)
+    for array in (*strangers, counts):
+        array[short] = array[short[chosen][alike]]
+    return LeftOut(
+        first_of(first.voters, ~first.is_self, k)[0],
+        Voters(*(array[:, : counts.min()] for array in strangers)),
+        np.asarray((first.is_copy & ~first.is_self).any(axis=1)),
+    )
+
+
+def fingerprints(vectors: Floats) -> NDArray[np.uint64]:
+    """A hash of each row."""
+    words = (vectors + 0).view(np.uint32)  # adding 0 turns -0.0 into 0.0
+    words ^= words >> 16  # round numbers differ only in their high bits
+    keys = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
+    return np.asarray(np.einsum("ij,j->i", words, keys | np.uint64(1), dtype=np.uint64))
+
+
+def first_of(voters: Voters, eligible: Mask, k: int) -> tuple[Voters, Ints]:
+    """The first k that are eligible, padded with others, and how many they are."""
+    places = np.argsort(~eligible, axis=1, kind="stable")[:, :k]
+    chosen = Voters(*(np.take_along_axis(array, places, axis=1) for array in voters))
+    return chosen, np.minimum(eligible.sum(axis=1), k)
