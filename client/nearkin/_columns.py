@@ -106,6 +106,8 @@ def join_columns(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
 
 def as_column(cells: object, name: str) -> Column:
     """Read what a user gave. None, NaN and pandas' NA are gaps; a lone value is one cell."""
+    if isinstance(cells, Column):
+        return cells
     if hasattr(cells, "to_numpy") and not isinstance(getattr(cells, "dtype", None), np.dtype):
         # Left to themselves, pandas and Arrow turn integers with gaps into floats.
         cells = cast(Any, cells).to_pylist() if hasattr(cells, "to_pylist") else _cells_of(cells)

@@ -21,6 +21,9 @@ SAMPLE = 50_000
 AUDIT_K = 1_000
 STREAM_CALLS = 1_024
 COLLECTIONS = 1_000
+SHARDS = 1_024
+QUEUED_CALLS = 512
+QUEUED_BYTES = 1 << 30
 
 
 def check(what: str, value: int, most: int, least: int = 0) -> int:

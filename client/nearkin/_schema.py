@@ -27,6 +27,8 @@ class Settings:
     recall: float = 0.95
     dtype: Dtype = "float32"
     scale: Scale | None = None
+    shards: int = 1
+    replicas: int = 1
 
     @cached_property
     def precision(self) -> np.dtype[Any]:

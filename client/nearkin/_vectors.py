@@ -41,6 +41,8 @@ def as_matrix(vectors: Any, what: str) -> Matrix:
     names: tuple[str, ...] = ()
     array = vectors
     if type(vectors) is not np.ndarray:
+        if isinstance(vectors, Matrix):
+            return vectors
         names = _feature_names(vectors)
         array = _as_array(vectors, what)
     if array.dtype != FLOAT32 and array.dtype != FLOAT64:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nearkin import _limits as limits
 from nearkin._columns import DTYPES, ID, LABEL, Column, ColumnType, gaps, objects, with_gaps
-from nearkin._schema import Batch, Dtype, IndexKind, Metric, Settings, check_field_name
+from nearkin._schema import Batch, Dtype, IndexKind, Metric, Schema, Settings, check_field_name
 from nearkin._vectors import FLOAT32, FLOAT64, Floats, Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.filters import FieldTest, Filter, Junction, Negation, Operator
@@ -245,6 +245,7 @@ def write_settings(message: collections_pb2.Settings, settings: Settings) -> Non
     message.index = INDEX.number(settings.index)
     message.recall = settings.recall
     message.dtype = DTYPE.number(settings.dtype)
+    message.shards, message.replicas = settings.shards, settings.replicas
     write_scale(message.scale, settings.scale)
 
 
@@ -264,9 +265,24 @@ def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
         "index": INDEX.name(message.index),
         "recall": optional(message, "recall"),
         "dtype": DTYPE.name(message.dtype),
+        "shards": optional(message, "shards"),
+        "replicas": optional(message, "replicas"),
         "scale": scale and Scale(scale.mean[:], scale.deviation[:], scale.feature_names),
     }
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def write_schema(message: Any, schema: Schema) -> None:
+    """Fill a `CollectionInfo` or a `CollectionState`."""
+    write_settings(message.settings, schema.settings)
+    message.columns.update({name: TYPE_NUMBERS[type] for name, type in schema.types.items()})
+    message.feature_names.extend(schema.feature_names)
+
+
+def read_schema(message: Any) -> Schema:
+    types = {name: COLUMN_TYPE.name(type) or "null" for name, type in message.columns.items()}
+    settings = Settings(**read_settings(message.settings))
+    return Schema(settings, dict(sorted(types.items())), tuple(message.feature_names))
 
 
 def optional(message: Any, field: str, default: Any = None) -> Any:

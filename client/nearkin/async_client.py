@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
 from nearkin._operations.base import Handle, KnownClasses, Operation
 from nearkin._transport.asynchronous import AsyncNetwork
-from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
+from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.errors import NearkinError
 from nearkin.filters import Filter
 from nearkin.results import Rows
@@ -86,10 +86,9 @@ class AsyncClient:
     def __init__(
         self,
         address: str | Sequence[str] = DEFAULT_ADDRESS,
-        *,
-        timeout: float = DEFAULT_TIMEOUT,
+        **options: Unpack[Options],
     ) -> None:
-        self._transport = AsyncNetwork(Endpoint.of(address, timeout))
+        self._transport = AsyncNetwork(Endpoint.of(address, **options))
         self._known_classes: KnownClasses = {}
 
     create_collection = _returns_handle(_awaited(collections.create_collection))

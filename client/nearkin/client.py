@@ -3,12 +3,12 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
 from nearkin._operations.base import Handle, KnownClasses, Operation
 from nearkin._transport.blocking import Network, Transport
-from nearkin._transport.common import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Endpoint
+from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.errors import FailedPrecondition, NearkinError
 from nearkin.filters import Filter
 from nearkin.results import Rows
@@ -87,16 +87,20 @@ class Client:
 
     Args:
         address: ``HOST:PORT``, or several of them to fail over between.
-        timeout: Seconds that a request may take, with its retries.
+        timeout: Seconds that a request may take, with its retries; 120 by default.
+        api_key: Sent only with TLS or to this machine, unless ``allow_plaintext_key=True``.
+        tls: Connect with TLS. Each of the next options implies it.
+        ca_cert: An authority to trust in place of the usual ones: a PEM file's path or content.
+        client_cert: A certificate for mutual TLS, with its ``client_key``.
+        tls_name: The name on the server's certificate, if that is not the address.
     """
 
     def __init__(
         self,
         address: str | Sequence[str] = DEFAULT_ADDRESS,
-        *,
-        timeout: float = DEFAULT_TIMEOUT,
+        **options: Unpack[Options],
     ) -> None:
-        self._transport: Transport = Network(Endpoint.of(address, timeout))
+        self._transport: Transport = Network(Endpoint.of(address, **options))
         self._known_classes: KnownClasses = {}
 
     create_collection = _returns_handle(_blocking(collections.create_collection))

@@ -225,6 +225,8 @@ class CollectionInfo:
     metric: Metric
     dtype: Dtype
     scale: Scale | None
+    shards: int
+    replicas: int
     #: The recall target.
     recall: float
     #: The index that was asked for at creation.

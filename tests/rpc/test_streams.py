@@ -2,18 +2,26 @@
 
 import asyncio
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
+import grpc
 import numpy as np
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import nearkin
+from nearkin import _limits as limits
 from nearkin._transport import blocking, common
+from nearkin.v1.search_pb2 import SearchRequest
 from nearkin_server import workers
 from nearkin_server.engine import lookups
-from nearkin_server.engine.engine import LocalEngine
-from nearkin_server.rpc.server import Listener, serving
+from nearkin_server.engine.local import LocalEngine
+from nearkin_server.rpc.access import Listener
+from nearkin_server.rpc.monitoring import Monitor
+from nearkin_server.rpc.server import serving
 
 
 def ask(shop, number):
@@ -66,24 +74,80 @@ async def watched(tmp_path, monkeypatch):
 
     monkeypatch.setattr(lookups, "search", search)
     engine = LocalEngine(tmp_path)
-    async with serving(engine, Listener(port=0)) as address, nearkin.AsyncClient(address) as db:
+    async with (
+        serving(engine, Listener(port=0), Monitor()) as address,
+        nearkin.AsyncClient(address) as db,
+    ):
         shop = await db.create_collection("shop", 1)
         await shop.add([[0], [1], [2]])
         try:
             yield shop, gate, batches, address
         finally:
-            gate.set()
+            asyncio.get_running_loop().call_later(0.2, gate.set)
+    gate.set()
     engine.close()
 
 
-@pytest.mark.parametrize("streamed_bytes", [common.STREAMED_BYTES, 0], ids=["stream", "unary"])
-def test_waiting_calls_share_an_index_call(tmp_path, monkeypatch, streamed_bytes):
-    monkeypatch.setattr(common, "STREAMED_BYTES", streamed_bytes)
-
+def test_waiting_calls_share_an_index_call(tmp_path, monkeypatch):
     async def run():
         async with watched(tmp_path, monkeypatch) as (shop, _, batches, _):
             await asyncio.gather(*(shop.search([0], k=1) for _ in range(64)))
             assert sum(batches) == 64 > len(batches)
+
+    asyncio.run(run())
+
+
+def search_request(k):
+    queries = {"packed": bytes(4), "rows": 1, "dim": 1}
+    return SearchRequest(collection="shop", queries=queries, k=k).SerializeToString()
+
+
+def test_unary_calls_share_an_index_call(tmp_path, monkeypatch):
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (_, _, batches, address):
+            with grpc.insecure_channel(address) as channel:
+                search = channel.unary_unary(common.path("Search"))
+                await asyncio.to_thread(search, search_request(1))
+                calls = [search.future(search_request(1)) for _ in range(200)]  # the loop waits
+                await asyncio.to_thread(lambda: [call.result() for call in calls])
+            assert sum(batches) == 201 > len(batches)
+
+    asyncio.run(run())
+
+
+def test_past_the_queue_limit_calls_are_refused_and_late_ones_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_CALLS", 100)
+
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (shop, gate, batches, _):
+            searches = (shop.search([0], k=2, timeout=1) for _ in range(150))
+            errors = await asyncio.gather(*searches, return_exceptions=True)
+            assert Counter(map(type, errors)) == {
+                nearkin.ResourceExhausted: 50,
+                nearkin.DeadlineExceeded: 100,
+            }
+            await asyncio.sleep(0.2)  # the server's deadlines start a little later
+            gate.set()
+            while True:
+                with suppress(nearkin.ResourceExhausted):
+                    await shop.search([0], k=2)
+                    break
+            assert sum(batches) < 100
+
+    asyncio.run(run())
+
+
+def test_a_stop_turns_health_off_and_lets_running_calls_end(tmp_path, monkeypatch):
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (_, _, _, address):
+            channel = grpc.aio.insecure_channel(address)
+            slow = channel.unary_unary(common.path("Search"))(search_request(2))
+            health = HealthStub(channel).Watch(HealthCheckRequest())
+            assert (await health.read()).status == 1
+            await asyncio.sleep(0.2)
+        assert (await health.read()).status == 2
+        assert await slow
+        await channel.close()
 
     asyncio.run(run())
 
@@ -152,3 +216,4 @@ def test_a_model_swap_never_mixes_users_and_items(any_server):
         finally:
             done.set()
         assert len(set().union(*(future.result() for future in queries))) > 50
+        db.set_aliases({"users": None, "items": None})

@@ -2,7 +2,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -124,3 +124,22 @@ def test_a_newer_format_is_refused_untouched(directory):
 
 def test_data_is_private_to_its_owner(original):
     assert {path for path in original.rglob("*") if path.stat().st_mode & 0o077} == set()
+
+
+def test_random_damage_never_gives_a_wrong_answer(original, tmp_path, rng):
+    files = sorted(
+        p.relative_to(original) for p in original.rglob("*") if p.is_file() and p.stat().st_size
+    )
+    for number in range(120):
+        directory = shutil.copytree(original, tmp_path / str(number))
+        path = directory / files[number % len(files)]
+        data = bytearray(path.read_bytes())
+        # Most of a small database is unused, so aim at the bytes that hold something.
+        for place in rng.choice(np.flatnonzero(np.frombuffer(data, np.uint8)), rng.integers(1, 9)):
+            data[place] = rng.integers(256)
+        path.write_bytes(data)
+        with suppress(DataLoss, FailedPrecondition), nearkin.open(directory) as db:
+            rows = db.collection("shop").get(range(5000), missing="skip")
+            assert np.array_equal(rows.vectors, ROWS[1:])
+            assert np.array_equal(rows.labels, LABELS[1:])
+        shutil.rmtree(directory)

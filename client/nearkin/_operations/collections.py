@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from nearkin import _limits as limits
 from nearkin import _wire as wire
 from nearkin._operations.base import Handle, Operation, Rpc, integer, number, request_id, text
-from nearkin._schema import IndexKind, Metric, Schema, Settings
+from nearkin._schema import IndexKind, Metric, Schema
 from nearkin.errors import DeadlineExceeded, InvalidArgument
 from nearkin.results import CollectionInfo
 from nearkin.scale import Scale
@@ -29,6 +29,8 @@ def create_collection(
     recall: float | None = None,
     dtype: DTypeLike | None = None,
     scale: Scale | None = None,
+    shards: int | None = None,
+    replicas: int | None = None,
     exist_ok: bool = False,
 ) -> Operation[Any]:
     """Create a collection of vectors of length ``dim``, and return its handle.
@@ -39,6 +41,8 @@ def create_collection(
         recall: The share of true neighbours that searches must find; 0.95 by default.
         dtype: ``"float32"`` (the default) or ``"float64"``.
         scale: Standardise the features of rows and queries, as ``Scale.fit(X)`` measured them.
+        shards: On a cluster, the number of parts that the rows are split into; 1 by default.
+        replicas: On a cluster, the number of nodes that serve each part; 1 by default.
         exist_ok: Return an existing collection, unless a setting stated here differs.
     """
     settings = pb.Settings(
@@ -46,6 +50,8 @@ def create_collection(
         metric=wire.METRIC.number(_SYNONYMS.get(str(metric), metric)),
         index=wire.INDEX.number(index),
         recall=None if recall is None else number("recall", recall),
+        shards=None if shards is None else integer("shards", shards, limits.SHARDS),
+        replicas=None if replicas is None else integer("replicas", replicas, limits.SHARDS),
         dtype=wire.DTYPE.number(
             dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name
         ),
@@ -91,7 +97,7 @@ def set_aliases(client: Any, aliases: Mapping[str, str | None]) -> Operation[Non
 def info(self: Handle) -> Operation[CollectionInfo]:
     """The settings and state: rows, the index in use, measured recall and bytes."""
     state = yield from _state(self.name)
-    schema = _read_schema(state)
+    schema = wire.read_schema(state)
     settings = schema.settings
     return CollectionInfo(
         name=state.name,
@@ -101,6 +107,8 @@ def info(self: Handle) -> Operation[CollectionInfo]:
         metric=settings.metric,
         dtype=settings.dtype,
         scale=settings.scale,
+        shards=settings.shards,
+        replicas=settings.replicas,
         recall=settings.recall,
         requested_index=settings.index,
         rows=state.rows,
@@ -142,19 +150,13 @@ def catalogue() -> Operation[pb.ListCollectionsResponse]:
 def pin(name: str) -> Operation[tuple[str, Schema]]:
     """The uid that keeps a split call on one collection, and the schema to check it against."""
     state = yield from _state(name)
-    return state.uid, _read_schema(state)
+    return state.uid, wire.read_schema(state)
 
 
 def _state(name: str) -> Operation[pb.CollectionInfo]:
     request = pb.GetCollectionRequest(collection=name)
     response: pb.GetCollectionResponse = yield Rpc("GetCollection", request)
     return response.info
-
-
-def _read_schema(state: pb.CollectionInfo) -> Schema:
-    types = {name: wire.COLUMN_TYPE.name(type) or "null" for name, type in state.columns.items()}
-    settings = Settings(**wire.read_settings(state.settings))
-    return Schema(settings, dict(sorted(types.items())), tuple(state.feature_names))
 
 
 def _poll(

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import random
 import time
 from typing import Any
 
@@ -10,19 +11,23 @@ import grpc
 
 from nearkin._operations.base import Rpc
 from nearkin._transport import common
-from nearkin._transport.common import Endpoint, Mailbox
+from nearkin._transport.common import Mailbox
+from nearkin._transport.endpoint import Endpoint
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 
 Outcome = asyncio.Future[bytes]
+
+# More at once would only fill the server's queue, and be refused.
+_UNARY_CALLS = 32
 
 _first_user: list[int] = []
 
 
 class _Stream:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: Any, endpoint: Endpoint) -> None:
         self.mailbox = Mailbox[Outcome]()
         self._loop = asyncio.get_running_loop()
-        self._call: Any = channel.stream_stream(common.path("Exchange"))()
+        self._call: Any = channel.stream_stream(common.path("Exchange"))(metadata=endpoint.metadata)
         self._wake = asyncio.Event()
         # One timer, for the earliest deadline, costs less than one for each call.
         self._timer: asyncio.TimerHandle | None = None
@@ -39,6 +44,7 @@ class _Stream:
             return await outcome
         except BaseException:
             self.mailbox.withdraw(id)
+            self._wake.set()
             raise
 
     def finish(self) -> None:
@@ -112,7 +118,9 @@ class _Link:
 
     def __init__(self, endpoint: Endpoint, address: str) -> None:
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, common.CHANNEL_OPTIONS)
+        self.channel = endpoint.channel(grpc.aio, address)
+        self._endpoint = endpoint
+        self._turns = asyncio.Semaphore(_UNARY_CALLS)
         self._stream: _Stream | None = None
 
     def stream(self) -> _Stream:
@@ -121,7 +129,7 @@ class _Link:
             return stream
         if stream:
             stream.finish()
-        self._stream = _Stream(self.channel)
+        self._stream = _Stream(self.channel, self._endpoint)
         return self._stream
 
     async def close(self) -> None:
@@ -132,8 +140,12 @@ class _Link:
     async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
         unary: Any = self.channel.unary_unary(common.path(method))
         try:
-            response: bytes = await unary(request, timeout=deadline - time.monotonic())
-            return response
+            async with asyncio.timeout(deadline - time.monotonic()), self._turns:
+                timeout, metadata = deadline - time.monotonic(), self._endpoint.metadata
+                response: bytes = await unary(request, timeout=timeout, metadata=metadata)
+                return response
+        except TimeoutError:
+            raise common.timed_out() from None
         except grpc.RpcError as error:
             raise common.status_error(error) from None
 
@@ -142,7 +154,7 @@ class AsyncNetwork:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._links: dict[asyncio.AbstractEventLoop, list[_Link]] = {}
-        self._turn = 0
+        self._turn = random.randrange(len(endpoint.addresses))
         self._closed = False
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """RPCs from threads."""
 
 import os
+import random
 import threading
 import time
 import weakref
@@ -12,8 +13,10 @@ import grpc
 
 from nearkin._operations.base import Rpc
 from nearkin._transport import common
-from nearkin._transport.common import Endpoint, Mailbox
+from nearkin._transport.common import Mailbox
+from nearkin._transport.endpoint import Endpoint
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin.v1.collections_pb2 import ListCollectionsRequest
 
 Outcome = SimpleQueue[bytes | NearkinError]
 
@@ -21,17 +24,20 @@ Outcome = SimpleQueue[bytes | NearkinError]
 class Transport(Protocol):
     def call(self, rpc: Rpc) -> Any: ...
 
+    def stream(self, rpc: Rpc) -> Iterator[Any]:
+        """The responses of an RPC that has many. It is not retried."""
+
     def close(self) -> None: ...
 
 
 class _Stream:
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, endpoint: Endpoint) -> None:
         self.mailbox = Mailbox[Outcome]()
         self._lock = threading.Lock()
         self._wake = SimpleQueue[None]()
         # Delivering from the deserialiser, on grpcio's own thread, spares each call a thread hop.
         exchange: Any = channel.stream_stream(common.path("Exchange"), None, self._deliver)
-        responses = exchange(self._messages())
+        responses = exchange(self._messages(), metadata=endpoint.metadata)
         self.reader = threading.Thread(target=self._read, args=[responses], daemon=True)
         self.reader.start()
 
@@ -48,6 +54,7 @@ class _Stream:
         except BaseException as error:
             with self._lock:
                 self.mailbox.withdraw(id)
+            self._wake.put(None)
             if isinstance(error, Empty):
                 raise common.timed_out() from None
             raise
@@ -110,7 +117,7 @@ class _Link:
                 return self._open_stream().call(rpc.method, request, deadline)
             with _connecting:
                 unary: Any = self._open_channel().unary_unary(common.path(rpc.method))
-            response: bytes = unary(request, timeout=deadline - time.monotonic())
+            response: bytes = unary(request, deadline - time.monotonic(), self._endpoint.metadata)
             return response
         except grpc.RpcError as error:
             raise common.status_error(error) from None
@@ -118,6 +125,14 @@ class _Link:
             if isinstance(error, NearkinError):
                 raise
             raise Unavailable(str(error)) from None  # another thread closed the channel
+
+    def stream(self, rpc: Rpc) -> Iterator[bytes]:
+        with _connecting:
+            method: Any = self._open_channel().unary_stream(common.path(rpc.method))
+        try:
+            yield from method(rpc.request.SerializeToString(), metadata=self._endpoint.metadata)
+        except grpc.RpcError as error:
+            raise common.status_error(error) from None
 
     def close(self) -> None:
         with _connecting:
@@ -133,7 +148,7 @@ class _Link:
 
     def _open_channel(self) -> grpc.Channel:
         if self._channel is None:
-            self._channel = grpc.insecure_channel(self.address, common.CHANNEL_OPTIONS)
+            self._channel = self._endpoint.channel(grpc, self.address)
             _links.add(self)
         return self._channel
 
@@ -144,7 +159,7 @@ class _Link:
                 return stream
             if stream:
                 stream.finish()
-            self._stream = _Stream(self._open_channel())
+            self._stream = _Stream(self._open_channel(), self._endpoint)
             return self._stream
 
 
@@ -152,7 +167,7 @@ class Network:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._links = [_Link(endpoint, address) for address in endpoint.addresses]
-        self._turn = 0
+        self._turn = random.randrange(len(self._links))  # clients spread over the addresses
         self._closer = weakref.finalize(self, _close, self._links)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -172,6 +187,10 @@ class Network:
                 self._turn = (turn + 1) % len(self._links)
                 time.sleep(common.retry_pause(attempt, deadline, link.address, error))
                 attempt += 1
+
+    def stream(self, rpc: Rpc) -> Iterator[Any]:
+        self.call(Rpc("ListCollections", ListCollectionsRequest()))  # finds an address that works
+        return map(common.RESPONSES[rpc.method].FromString, self._links[self._turn].stream(rpc))
 
     def close(self) -> None:
         self._closer()

@@ -3,38 +3,23 @@
 import itertools
 import random
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from nearkin._operations.base import Rpc, number
-from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError, Unavailable, from_status
+from nearkin.errors import DeadlineExceeded, NearkinError, Unavailable, from_status
 from nearkin.v1 import service_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NearkinService"]
 RESPONSES: dict[str, Any] = {m.name: GetMessageClass(m.output_type) for m in SERVICE.methods}
 
-DEFAULT_ADDRESS = "localhost:7464"
-DEFAULT_TIMEOUT = 120.0
 #: A larger request would hold up the others on the stream.
 STREAMED_BYTES = 256 << 10
 #: Streams are renewed so that load balancers can spread them.
 STREAM_SECONDS = 60.0
 RETRY_PAUSES = (0.02, 0.1, 0.2, 0.4, 0.8, 1.6)
-
-CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.use_local_subchannel_pool", 1),  # a shared connection would outlive a fork
-    ("grpc.enable_retries", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 def path(method: str) -> str:
@@ -50,31 +35,6 @@ def status_error(error: Any) -> NearkinError:
 
 def timed_out() -> DeadlineExceeded:
     return DeadlineExceeded("no answer came within the timeout")
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where and how to connect."""
-
-    addresses: tuple[str, ...]
-    timeout: float
-
-    @classmethod
-    def of(cls, address: str | Sequence[str], timeout: float) -> "Endpoint":
-        addresses = (address,) if isinstance(address, str) else tuple(address)
-        if not addresses or any(not a or a.startswith(("http:", "https:")) for a in addresses):
-            raise InvalidArgument(f"an address is HOST:PORT, such as {DEFAULT_ADDRESS}")
-        return cls(addresses, check_timeout(timeout))
-
-    def deadline(self, rpc: Rpc) -> float:
-        timeout = self.timeout if rpc.timeout is None else check_timeout(rpc.timeout)
-        return time.monotonic() + timeout
-
-
-def check_timeout(timeout: float) -> float:
-    if not 0 < number("timeout", timeout) <= 1e6:
-        raise InvalidArgument(f"timeout must be above 0 and at most 1e6 seconds, not {timeout}")
-    return timeout
 
 
 def retry_pause(attempt: int, deadline: float, address: str, error: Unavailable) -> float:
@@ -98,6 +58,8 @@ class Mailbox(Generic[Waiter]):
 
     _WINDOW = 2
     _CALLS_PER_MESSAGE = 16
+    # More would only fill the server's queue, and be refused.
+    _UNANSWERED = 256
 
     def __init__(self) -> None:
         self.waiting: dict[int, tuple[Waiter, float]] = {}
@@ -110,7 +72,9 @@ class Mailbox(Generic[Waiter]):
 
     @property
     def ready(self) -> bool:
-        return self._in_flight < self._WINDOW and bool(self._unsent)
+        unsent = len(self._unsent)
+        has_room = self._in_flight < self._WINDOW and len(self.waiting) - unsent < self._UNANSWERED
+        return has_room and unsent > 0
 
     @property
     def finished(self) -> bool:

@@ -100,6 +100,8 @@ class Settings(google.protobuf.message.Message):
     RECALL_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
     SCALE_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
     dim: builtins.int
     """The length of each vector; required."""
     metric: Global___Metric.ValueType
@@ -110,6 +112,10 @@ class Settings(google.protobuf.message.Message):
     """The share of true neighbours that searches find, above 0 and at most 1. The default is 0.95."""
     dtype: nearkin.v1.data_pb2.Dtype.ValueType
     """The precision that vectors are stored at."""
+    shards: builtins.int
+    """On a cluster: the number of parts that the rows are split into. The default is 1."""
+    replicas: builtins.int
+    """On a cluster: the number of nodes that serve each part. The default is 1."""
     @property
     def scale(self) -> Global___Scale:
         """Standardises rows and queries before distances are measured."""
@@ -123,10 +129,17 @@ class Settings(google.protobuf.message.Message):
         recall: builtins.float | None = ...,
         dtype: nearkin.v1.data_pb2.Dtype.ValueType = ...,
         scale: Global___Scale | None = ...,
+        shards: builtins.int | None = ...,
+        replicas: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "recall", b"recall", "scale", b"scale"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "dim", b"dim", "dtype", b"dtype", "index", b"index", "metric", b"metric", "recall", b"recall", "scale", b"scale"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "_replicas", b"_replicas", "_shards", b"_shards", "recall", b"recall", "replicas", b"replicas", "scale", b"scale", "shards", b"shards"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "_replicas", b"_replicas", "_shards", b"_shards", "dim", b"dim", "dtype", b"dtype", "index", b"index", "metric", b"metric", "recall", b"recall", "replicas", b"replicas", "scale", b"scale", "shards", b"shards"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_shards", b"_shards"]) -> typing.Literal["shards"] | None: ...
 
 Global___Settings: typing_extensions.TypeAlias = Settings
 

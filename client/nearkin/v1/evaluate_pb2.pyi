@@ -381,7 +381,7 @@ class AuditResponse(google.protobuf.message.Message):
     """The radius that was used."""
     @property
     def suspect_labels(self) -> Global___Finding:
-        """Rows whose neighbours favour another label. A score is that label's lead in the vote, or for
+        """Rows whose neighbours favour another label. A score is how many times likelier that is, or for
         numbers the size of the error in typical errors.
         """
 

@@ -1,11 +1,14 @@
-"""The command's entry point."""
+"""The command's entry point. Commands import what they need as they run, so that help is quick."""
 
 import sys
+import warnings
 
 import typer
 
 from nearkin.errors import NearkinError
-from nearkin_server.cli import demo, serve
+from nearkin_server.cli import backups, collections, demo, files, queries, reports, serve
+from nearkin_server.cli.output import printable
+from nearkin_server.cli.session import connected
 
 app = typer.Typer(
     help="A nearest-neighbour service.",
@@ -16,13 +19,32 @@ app = typer.Typer(
 # Not plain NEARKIN_: Kubernetes sets NEARKIN_PORT itself.
 app.command(context_settings={"auto_envvar_prefix": "NEARKIN_SERVE"})(serve.serve)
 app.command()(demo.demo)
+for name, command in {
+    "import": files.import_file,
+    "export": files.export,
+    "list": collections.list_collections,
+    "info": collections.info,
+    "drop": collections.drop,
+    "optimize": collections.optimize,
+    "search": queries.search,
+    "recommend": queries.recommend,
+    "classify": queries.predictor("classify"),
+    "regress": queries.predictor("regress"),
+    "evaluate": reports.evaluate,
+    "audit": reports.audit,
+    "backup": backups.backup,
+    "restore": backups.restore,
+}.items():
+    app.command(name)(connected(command))
+app.command()(backups.check)
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="nearkin")
-    except NearkinError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (NearkinError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
 
 

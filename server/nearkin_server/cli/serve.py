@@ -1,10 +1,49 @@
 """`nearkin serve`."""
 
-import logging
+import re
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
+
+
+def _access(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Access")
+
+
+def _watching(help: str, **options: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel="Monitoring", **options)
+
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B?", text, re.IGNORECASE)):
+        raise typer.BadParameter("write a size such as 512MiB or 8GB")
+    base: int = 1024 if match[3] else 1000
+    return max(int(float(match[1]) * base ** ("MGT".index(match[2].upper()) + 2)), 1)
+
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+Memory = Annotated[
+    int | None,
+    typer.Option(
+        parser=_size,
+        metavar="SIZE",
+        help="Refuse writes above this, such as 8GiB.",
+        show_default="80% of the cgroup's limit",
+    ),
+]
+ApiKeys = Annotated[list[str] | None, _access("A read-write key. Best set by its variable.")]
+ReadOnlyKeys = Annotated[list[str] | None, _access("A read-only key.")]
+TlsCert = Annotated[Path | None, _access("The server's certificate chain, as PEM.")]
+TlsKey = Annotated[Path | None, _access("Its private key.")]
+TlsClientCa = Annotated[Path | None, _access("Demand client certificates from this authority.")]
+AllowNoAuth = Annotated[bool, _access("Serve other machines without a key.", "--allow-no-auth")]
+AllowNoTls = Annotated[bool, _access("Serve other machines without TLS.", "--allow-no-tls")]
+MetricsPort = Annotated[
+    int | None, _watching("Serve /metrics, /livez and /readyz here.", min=0, max=65535)
+]
+MetricsHost = Annotated[str, _watching("Their address. They need no key.")]
 
 
 def serve(
@@ -12,21 +51,44 @@ def serve(
         "nearkin-data"
     ),
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 7464,
+    port: Port = 7464,
+    memory: Memory = None,
     native: Annotated[
-        bool, typer.Option(help="Serve with pygrpc-native: faster unary calls.")
+        bool, typer.Option("--native", help="Serve with pygrpc-native: faster unary calls.")
     ] = False,
+    api_key: ApiKeys = None,
+    read_only_key: ReadOnlyKeys = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_client_ca: TlsClientCa = None,
+    allow_no_auth: AllowNoAuth = False,
+    allow_no_tls: AllowNoTls = False,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    log_format: Annotated[Literal["text", "json"], _watching("Of the log.")] = "text",
+    slow_seconds: Annotated[float, _watching("Log calls that take longer.", min=0)] = 1.0,
 ) -> None:
     """Run the server."""
     import uvloop
 
-    from nearkin_server.engine.engine import LocalEngine
-    from nearkin_server.rpc.server import Listener, serve_until_signalled
+    from nearkin_server import logs
+    from nearkin_server.engine.local import LocalEngine
+    from nearkin_server.engine.memory import MemoryBudget
+    from nearkin_server.rpc.access import Listener
+    from nearkin_server.rpc.monitoring import Monitor
+    from nearkin_server.rpc.server import serve_until_signalled
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("nearkin_server").setLevel(logging.INFO)
-    engine = LocalEngine(data.resolve())
-    try:
-        uvloop.run(serve_until_signalled(engine, Listener(host, port, native)))
-    finally:
-        engine.close()
+    logs.configure(log_format == "json")
+    listener = Listener(
+        *(host, port, native, api_key or (), read_only_key or ()),
+        *(tls_cert, tls_key, tls_client_ca, allow_no_auth, allow_no_tls),
+    )
+    listener.check()
+    monitor, fields = Monitor(slow_seconds), {}
+    with ExitStack() as stack:
+        if metrics_port is not None:  # first, so that a long start is seen to be alive
+            fields["metrics_port"] = stack.enter_context(
+                monitor.serving(metrics_host, metrics_port)
+            )
+        engine = stack.enter_context(closing(LocalEngine(data.resolve(), MemoryBudget(memory))))
+        uvloop.run(serve_until_signalled(engine, listener, monitor, fields))

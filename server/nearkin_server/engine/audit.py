@@ -1,7 +1,7 @@
 """Looking through every row for wrong labels, near-duplicates and outliers."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class _Survey:
         self.isolation, self.nearest = np.zeros(size), np.zeros(size)
         #: The vote for the suggested class, and for the row's own.
         self._shares = np.zeros((2, size))
-        self._suggested = np.zeros(size, np.int64 if task == "classify" else np.float64)
+        self._suggested: Any = np.zeros(size, np.int64 if task == "classify" else np.float64)
         self._hashes = np.zeros(size, np.uint64)
         self._pairs = [np.empty((2, 0), np.int64)]
 

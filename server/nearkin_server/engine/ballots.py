@@ -1,6 +1,7 @@
 """What a caller asks of a vote: checking it, and filling in the collection's defaults."""
 
 import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from nearkin import _limits as limits
@@ -59,6 +60,12 @@ def settle(head: Head, task: Task, ballot: Ballot) -> DefaultVote:
         raise InvalidArgument(f"coverage must be between 0 and 1, but is {ballot.coverage}")
     k = default.k if ballot.k is None else limits.check("k", ballot.k, limits.K, 1)
     return DefaultVote(k, vote, temperature)
+
+
+def with_default_vote(head: Head, task: Task | None, target: str, vote: DefaultVote) -> Head:
+    task = task_for(head.schema, target, task)
+    checked = settle(head, task, Ballot(target, Scope(), *vote))
+    return replace(head, votes={**head.votes, f"{task} {target}": checked})
 
 
 def no_voters(source: Source, scope: Scope) -> FailedPrecondition:

@@ -50,8 +50,8 @@ class Collection(ABC):
         self.memo = Memo()
 
     @abstractmethod
-    def source(self) -> Source:
-        """The collection as it is now."""
+    def source(self, lasting: bool = False) -> Source:
+        """The collection as it is now. One that is read for over a moment must be `lasting`."""
 
     @abstractmethod
     def write(self, request: Request | None, prepare: Prepare) -> Any:
@@ -79,7 +79,7 @@ class LocalCollection(Collection):
         self.shard.sweep()
         background.add(self._upkeep)
 
-    def source(self) -> Source:
+    def source(self, lasting: bool = False) -> Source:
         return self.shard.snapshot
 
     def write(self, request: Request | None, prepare: Prepare) -> Any:

@@ -40,15 +40,21 @@ def get(source: Source, ids: Column, skip: bool) -> tuple[Batch, int]:
 
 
 def scan(
-    source: Source, where: Filter | None, limit: int, after: int, position: int
+    source: Source,
+    where: Filter | None,
+    limit: int,
+    after: int,
+    position: int,
+    extra: Sequence[str] = (),
 ) -> tuple[Batch, int | None]:
     """A page of the rows that existed at a log position, and what the next one comes after."""
     schema = source.head.schema
     limit = min(limit, _rows_per_page(schema))
-    rows = source.scan(BORN, after, limit + 1, Scope(where), _all_names(schema), vectors=True)
+    names = [*_all_names(schema), *extra]
+    rows = source.scan(BORN, after, limit + 1, Scope(where), names, vectors=True)
     born = rows.columns[BORN].values
     existed = int(born.searchsorted((position + 1) << PLACE_BITS))
-    rows = rows._replace(columns={name: rows.columns[name] for name in _all_names(schema)})
+    rows = rows._replace(columns={name: rows.columns[name] for name in names})
     size = min(existed, limit, _fitting(rows))
     return rows.take(slice(size)), int(born[size - 1]) if size < existed else None
 

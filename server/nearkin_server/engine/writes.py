@@ -11,11 +11,11 @@ from nearkin._schema import Batch, Schema
 from nearkin._vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.filters import Filter
-from nearkin_server.engine.ballots import Ballot, Task, settle, task_for
+from nearkin_server.engine.ballots import Task, with_default_vote
 from nearkin_server.engine.cells import index_in
 from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.reads import fetch
-from nearkin_server.engine.source import BORN, Scope, Source
+from nearkin_server.engine.source import BORN, PLACE_BITS, STAMP, Scope, Source
 from nearkin_server.storage.entries import Action, DefaultVote, Entry, Head
 from nearkin_server.storage.requests import Request
 
@@ -95,6 +95,30 @@ def delete(
     return int(collection.write(request, prepare))
 
 
+def restore(
+    collection: Collection, batch: Batch, stamps: Column, born: Column, request: Request | None
+) -> None:
+    """Write the next rows of a backup, under the stamps that they had."""
+    is_whole = all(c.type == "int" and c.present is None for c in (stamps, born))
+    if ID not in batch.columns or not batch.matrix or not is_whole:
+        raise InvalidArgument("restored rows need ids, vectors and integer stamps")
+
+    def prepare(source: Source) -> Prepared:
+        schema, rows = _checked(source.head.schema, batch)
+        rows = rows._replace(columns={**rows.columns, STAMP: stamps, BORN: born}).check_sizes()
+        first, last = born.values, stamps.values
+        in_order = (first[:-1] < first[1:]).all() and (first >= 0).all() and (first <= last).all()
+        if (
+            not (in_order and rows.size)
+            or last.max() >> PLACE_BITS > source.head.position
+            or source.scan(BORN, int(first[0]) - 1, 1, Scope(), [ID]).size
+        ):
+            raise InvalidArgument("the stamps of the restored rows are out of order")
+        return _entry("put", _last_of_each(rows.take(last.argsort())), source.head, schema), True
+
+    collection.write(request, prepare)
+
+
 def set_default_vote(
     collection: Collection,
     task: Task | None,
@@ -103,11 +127,8 @@ def set_default_vote(
     request: Request | None,
 ) -> None:
     def prepare(source: Source) -> Prepared:
-        head = source.head
-        own_task = task_for(head.schema, target, task)
-        checked = settle(head, own_task, Ballot(target, Scope(), *vote))
-        votes = {**head.votes, f"{own_task} {target}": checked}
-        after = replace(head, position=head.position + 1, votes=votes)
+        head = with_default_vote(source.head, task, target, vote)
+        after = replace(head, position=head.position + 1)
         return Entry("update", Batch({ID: gaps(0)}), after), True
 
     collection.write(request, prepare)

@@ -86,9 +86,7 @@ def _describe(engine: Engine, reference: str) -> pb.CollectionInfo:
         name=collection.name,
         uid=collection.uid,
         aliases=engine.names().aliases_of(collection.name),
-        columns={column: wire.TYPE_NUMBERS[type] for column, type in schema.types.items()},
-        feature_names=schema.feature_names,
         **vars(collection.status()),
     )
-    wire.write_settings(info.settings, schema.settings)
+    wire.write_schema(info, schema)
     return info

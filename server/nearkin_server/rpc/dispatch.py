@@ -7,19 +7,23 @@ it announces more work than `_QUICK_SECONDS`, it is abandoned and goes to a pool
 import asyncio
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import faiss
-from google.protobuf.message import DecodeError
 
-from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError
+from nearkin import _limits as limits
+from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
-from nearkin_server.rpc.methods import Method
+from nearkin_server.rpc.methods import Method, parse
+from nearkin_server.rpc.monitoring import Monitor
 
 _QUICK_SECONDS = 0.003
+# Quick calls that are still left after this long go to a pool too.
+_TURN_SECONDS = 0.02
 _SMALL_BYTES = 64 << 10
 _MERGED_QUERIES = 256
 _GATHERED_CALLS = 24
@@ -27,12 +31,23 @@ _QUIET_TURNS = 24
 
 
 class Call:
-    __slots__ = ("data", "deadline", "later", "method", "payload", "request", "result", "rows")
+    __slots__ = (
+        "arrived",
+        "data",
+        "deadline",
+        "later",
+        "method",
+        "payload",
+        "request",
+        "result",
+        "rows",
+    )
 
     def __init__(self, method: Method, payload: bytes, timeout: float | None) -> None:
         self.method = method
         self.payload = payload
-        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.arrived = time.monotonic()
+        self.deadline = math.inf if timeout is None else self.arrived + timeout
         self.request: Any = None
         #: The queries of a call that can be merged, taken out of its request.
         self.data = b""
@@ -43,10 +58,7 @@ class Call:
         self.later: asyncio.Future[None] | None = None
 
     def parse(self) -> None:
-        try:
-            self.request = self.method.request.FromString(self.payload)
-        except DecodeError as error:
-            raise InvalidArgument(f"the request cannot be read: {error}") from None
+        self.request = parse(self.method.request, self.payload)
 
     def merge_key(self) -> Hashable:
         """Equal for calls that differ only in their queries."""
@@ -64,8 +76,9 @@ class Call:
 
 
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, monitor: Monitor) -> None:
+        self.engine = engine
+        self._monitor = monitor
         faiss.omp_set_num_threads(1)  # for the loop's thread, once and not for each call
         #: Unary calls whose headers have come, and whose message is on its way.
         self.arriving = 0
@@ -73,11 +86,15 @@ class Dispatcher:
         self._crowd = 1
         self._waiting: list[Call] = []
         self._gathering: asyncio.Event | None = None
-        # More threads than cores, so that a long call does not hold up shorter ones. Writers
-        # and waiters block, and so have pools of their own.
-        self._readers = ThreadPoolExecutor(max(8, 2 * workers.cores()), "nearkin-read")
-        self._writers = ThreadPoolExecutor(8, "nearkin-write")
-        self._waiters = ThreadPoolExecutor(32, "nearkin-wait")
+        # More threads than cores, so that a long call does not hold up shorter ones. A node's
+        # readers wait for other nodes, so those must never wait for its readers.
+        readers = max(8, 2 * workers.cores())
+        sizes = {"read": readers, "write": 8, "wait": 32, "shard": readers, "tend": 32}
+        self._pools = {name: ThreadPoolExecutor(n, f"nearkin-{name}") for name, n in sizes.items()}
+        #: The calls that wait or run in each pool, and the bytes of them all.
+        self._load = Counter[str]()
+        self._bytes = 0
+        monitor.queued.set_function(lambda: sum(self._load[name] for name in sizes))
         #: By merge key: how many groups are in a pool, and the calls that wait for one to end.
         self._running: dict[Hashable, int] = {}
         self._queued: dict[Hashable, list[Call]] = {}
@@ -123,29 +140,45 @@ class Dispatcher:
             except InvalidArgument as error:
                 call.result = error
             else:
-                groups.setdefault(
-                    call.merge_key() if len(waiting) > 1 or self._running else call, []
-                ).append(call)
+                key = call.merge_key() if len(waiting) > 1 or self._running else call
+                groups.setdefault(key, []).append(call)
+        turn_ends = time.monotonic() + _TURN_SECONDS
         for key, group in groups.items():
             try:
+                if time.monotonic() > turn_ends:
+                    raise workers.NotQuick
                 with workers.Allowance(budget=_QUICK_SECONDS, alone=True):
                     self._run(group)
             except workers.NotQuick:
                 self._defer(key, group)
+        self._report(call for call in waiting if not call.later)
+
+    def _report(self, calls: Iterable[Call]) -> None:
+        now, answered = time.monotonic(), self._monitor.answered
+        for call in calls:
+            answered(call.method, call.request, call.result, now - call.arrived)
 
     async def drained(self) -> None:
         while self._running:
             await asyncio.sleep(0.01)
 
     def close(self) -> None:
-        for pool in (self._readers, self._writers, self._waiters):
+        for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
 
     def _defer(self, key: Hashable, group: list[Call]) -> None:
         loop = asyncio.get_running_loop()
         for call in group:
-            call.later = loop.create_future()
-        self._queued.setdefault(key, []).extend(group)
+            pool, size = call.method.pool, self._bytes + len(call.payload)
+            if self._load[pool] >= limits.QUEUED_CALLS or size > limits.QUEUED_BYTES:
+                call.result = ResourceExhausted(
+                    f"the server is overloaded: its queue is at the limit of "
+                    f"{limits.QUEUED_CALLS} calls or {limits.QUEUED_BYTES >> 20:,} MiB; try later"
+                )
+                continue
+            self._load[pool] += 1
+            self._bytes, call.later = size, loop.create_future()
+            self._queued.setdefault(key, []).append(call)
         self._start(key)
 
     def _start(self, key: Hashable) -> None:
@@ -156,16 +189,16 @@ class Dispatcher:
             group = queued[:count]
             if queued[count:]:
                 self._queued[key] = queued[count:]
-            method = group[0].method
-            pool = (
-                self._waiters if method.waits else self._writers if method.writes else self._readers
-            )
+            pool = self._pools[group[0].method.pool]
             self._running[key] = self._running.get(key, 0) + 1
             work = asyncio.get_running_loop().run_in_executor(pool, self._run_in_time, group)
             work.add_done_callback(lambda _, group=group: self._finish(key, group))  # type: ignore[misc]
 
     def _finish(self, key: Hashable, group: list[Call]) -> None:
+        self._report(group)
         for call in group:
+            self._load[call.method.pool] -= 1
+            self._bytes -= len(call.payload)
             if call.later and not call.later.done():
                 call.later.set_result(None)
         self._running[key] -= 1
@@ -196,7 +229,7 @@ class Dispatcher:
                 sizes = [call.rows for call in group]
                 request.queries.packed = b"".join([call.data for call in group])
                 request.queries.rows = sum(sizes)
-            responses = first.method.run(self._engine, request, sizes if len(group) > 1 else None)
+            responses = first.method.run(self.engine, request, sizes if len(group) > 1 else None)
         except NearkinError as error:
             if len(group) == 1:
                 first.result = error
@@ -204,5 +237,7 @@ class Dispatcher:
                 for call in group:
                     self._run([call])
             return
+        if first.method.merges:
+            self._monitor.merged(len(group))
         for call, response in zip(group, responses, strict=True):
             call.result = response.SerializeToString()

@@ -22,7 +22,7 @@ _FINDINGS = 100_000
 
 def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
     [collection] = engine.resolve(request.collection)
-    source, target = collection.source(), request.target or LABEL
+    source, target = collection.source(lasting=True), request.target or LABEL
     task = task_for(source.head.schema, target, wire.TASK.name(request.task))
     rows = limits.check("sample", wire.optional(request, "sample", _SAMPLE), limits.SAMPLE, 2)
     result = evaluation.evaluate(source, task, Scope(where_of(request), target), rows)
@@ -54,15 +54,19 @@ def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
 
 def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
     [collection] = engine.resolve(request.collection)
-    choice, task = request.choice, wire.TASK.name(request.task)
-    vote = DefaultVote(choice.k, wire.VOTE.name(choice.vote), wire.optional(choice, "temperature"))
-    writes.set_default_vote(collection, task, request.target or LABEL, vote, request_of(request))
+    writes.set_default_vote(collection, *read_default_vote(request), request_of(request))
     return pb.SetDefaultVoteResponse()
+
+
+def read_default_vote(message: pb.SetDefaultVoteRequest) -> tuple[Any, str, DefaultVote]:
+    choice = message.choice
+    vote = DefaultVote(choice.k, wire.VOTE.name(choice.vote), wire.optional(choice, "temperature"))
+    return wire.TASK.name(message.task), message.target or LABEL, vote
 
 
 def audit(engine: Engine, request: pb.AuditRequest) -> Any:
     [collection] = engine.resolve(request.collection)
-    source, target = collection.source(), request.target or LABEL
+    source, target = collection.source(lasting=True), request.target or LABEL
     result = auditing.audit(
         source,
         task_for(source.head.schema, target, wire.TASK.name(request.task)),

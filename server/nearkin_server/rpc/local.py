@@ -8,15 +8,16 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from nearkin._operations.base import Rpc
-from nearkin._transport.common import check_timeout
+from nearkin._transport.endpoint import check_timeout
 from nearkin.errors import FailedPrecondition
 from nearkin_server import workers
-from nearkin_server.engine.engine import LocalEngine
-from nearkin_server.rpc.methods import METHODS
+from nearkin_server.engine.local import LocalEngine
+from nearkin_server.rpc.methods import METHODS, backup_parts
 
 
 class _Shared:
@@ -57,6 +58,9 @@ class InProcess:
 
     def __reduce__(self) -> NoReturn:
         raise FailedPrecondition(_ONE_PROCESS)
+
+    def stream(self, rpc: Rpc) -> Iterator[Any]:
+        return backup_parts(self.engine, rpc.request)
 
     def call(self, rpc: Rpc) -> Any:
         if self._shared.in_parent:

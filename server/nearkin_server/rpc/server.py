@@ -8,19 +8,20 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from nearkin import _limits as limits
 from nearkin._transport.common import SERVICE
-from nearkin.errors import FailedPrecondition
+from nearkin.errors import FailedPrecondition, NearkinError
 from nearkin_server.engine.engine import Engine
+from nearkin_server.rpc.access import Keys, Listener
 from nearkin_server.rpc.dispatch import Dispatcher
-from nearkin_server.rpc.service import Service
+from nearkin_server.rpc.monitoring import Monitor
+from nearkin_server.rpc.service import Service, fail
 
 logger = logging.getLogger(__name__)
 
@@ -36,23 +37,13 @@ _OPTIONS = [
 ]
 
 
-@dataclass(frozen=True)
-class Listener:
-    host: str = "127.0.0.1"
-    #: 0 takes a free one.
-    port: int = 7464
-    #: Serve with pygrpc-native in place of grpcio.
-    native: bool = False
-
-    def address(self, port: int) -> str:
-        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
-
-
 @asynccontextmanager
-async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
+async def serving(engine: Engine, listener: Listener, monitor: Monitor) -> AsyncIterator[str]:
     """Serve inside the block, at the address that it is given, and drain at its end."""
-    dispatcher = Dispatcher(engine)
-    service, server = Service(dispatcher), _new_server(listener)
+    listener.check()
+    credentials, keys = listener.credentials(), Keys(listener)
+    dispatcher = Dispatcher(engine, monitor)
+    service, server = Service(dispatcher, keys, monitor), _new_server(listener)
     if listener.native:
         server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
     else:
@@ -61,16 +52,22 @@ async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     await health_service.set(SERVICE.full_name, "SERVING")
     names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(names, keys), server)
     wanted = listener.address(listener.port)
     try:
-        port = server.add_insecure_port(wanted)
+        port = (
+            server.add_secure_port(wanted, credentials)
+            if credentials
+            else server.add_insecure_port(wanted)
+        )
         await server.start()
     except (RuntimeError, OSError):
         raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+    monitor.engine = engine
     try:
         yield listener.address(port)
     finally:
+        monitor.engine = None
         await health_service.enter_graceful_shutdown()
         stopping = asyncio.create_task(server.stop(_DRAIN_SECONDS))
         with suppress(TimeoutError):
@@ -81,13 +78,15 @@ async def serving(engine: Engine, listener: Listener) -> AsyncIterator[str]:
         dispatcher.close()
 
 
-async def serve_until_signalled(engine: Engine, listener: Listener) -> None:
+async def serve_until_signalled(
+    engine: Engine, listener: Listener, monitor: Monitor, fields: dict[str, int]
+) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(engine, listener) as address:
+    async with serving(engine, listener, monitor) as address:
         tune_process()
-        logger.info("nearkin is ready on %s", address)
+        logger.info("nearkin is ready on %s", address, extra={"fields": fields})
         await stop.wait()
 
 
@@ -99,6 +98,19 @@ def tune_process() -> None:
     with suppress(ValueError):  # each collection holds three descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class _Reflection:
+    def __init__(self, names: list[str], keys: Keys) -> None:
+        self._open, self._keys = reflection.aio.ReflectionServicer(names), keys
+
+    async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
+        try:
+            self._keys.check(context)
+        except NearkinError as error:
+            await fail(context, error)
+        async for response in self._open.ServerReflectionInfo(requests, context):
+            yield response
 
 
 def _new_server(listener: Listener) -> Any:

@@ -1,19 +1,21 @@
 """The gRPC face of the dispatcher: a handler for each unary method, and the exchange stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from nearkin import _limits as limits
 from nearkin import _wire as wire
 from nearkin._transport.common import path
 from nearkin.errors import InvalidArgument, NearkinError
 from nearkin.v1 import service_pb2 as pb
+from nearkin.v1.backup_pb2 import BackupRequest
+from nearkin_server.rpc.access import Keys
 from nearkin_server.rpc.dispatch import Call, Dispatcher
-from nearkin_server.rpc.methods import METHODS, Method
+from nearkin_server.rpc.methods import METHODS, Method, backup_parts, parse
+from nearkin_server.rpc.monitoring import Monitor
 
 _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 # A longer status is lost to gRPC's limit on metadata.
@@ -26,8 +28,10 @@ async def fail(context: Any, error: NearkinError) -> None:
 
 
 class Service(grpc.GenericRpcHandler):
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, keys: Keys, monitor: Monitor) -> None:
         self._dispatcher = dispatcher
+        self._keys = keys
+        self._monitor = monitor
         self._streams: set[asyncio.Task[Any]] = set()
         self._ending = False
         unary = grpc.unary_unary_rpc_method_handler
@@ -36,6 +40,7 @@ class Service(grpc.GenericRpcHandler):
             name: unary(self._unary(method)) for name, method in METHODS.items()
         }
         self.handlers["Exchange"] = grpc.stream_stream_rpc_method_handler(self._exchange)
+        self.handlers["Backup"] = grpc.unary_stream_rpc_method_handler(self._backup)
         self._by_path = {path(name): handler for name, handler in self.handlers.items()}
 
     def service(self, handler_call_details: Any) -> Any:
@@ -57,6 +62,10 @@ class Service(grpc.GenericRpcHandler):
         async def handle(payload: bytes, context: Any) -> Any:
             call = Call(method, payload, context.time_remaining())
             self._dispatcher.arriving = max(self._dispatcher.arriving - 1, 0)
+            try:
+                self._keys.check(context, method.writes)
+            except NearkinError as error:
+                await self._refuse(method.name, context, error)
             await self._dispatcher.submit([call], unary=True)
             if call.later:
                 await call.later
@@ -66,17 +75,32 @@ class Service(grpc.GenericRpcHandler):
 
         return handle
 
+    async def _refuse(self, method: str, context: Any, error: NearkinError) -> None:
+        self._monitor.failed(method, error.code)
+        await fail(context, error)
+
+    async def _backup(self, payload: bytes, context: Any) -> AsyncIterator[bytes]:
+        try:
+            self._keys.check(context)
+            parts = backup_parts(self._dispatcher.engine, parse(BackupRequest, payload))
+            serialised = (part.SerializeToString() for part in parts)
+            while data := await asyncio.to_thread(next, serialised, b""):
+                yield data
+        except NearkinError as error:
+            await self._refuse("Backup", context, error)
+
     async def _exchange(self, _: object, context: Any) -> None:
         task = asyncio.current_task()
         assert task
         self._streams.add(task)
         stream = _Stream(context, self._dispatcher)
         try:
+            self._keys.check(context)
             while not self._ending and (data := await context.read()) is not grpc.aio.EOF:
                 await stream.answer(data)
             await stream.finish()
-        except InvalidArgument as error:
-            await fail(context, error)
+        except NearkinError as error:
+            await self._refuse("Exchange", context, error)
         except asyncio.CancelledError:
             if not self._ending:
                 raise
@@ -95,10 +119,7 @@ class _Stream:
         self._sender: asyncio.Task[None] | None = None
 
     async def answer(self, data: bytes) -> None:
-        try:
-            entries = pb.ExchangeRequest.FromString(data).calls
-        except DecodeError as error:
-            raise InvalidArgument(f"the message cannot be read: {error}") from None
+        entries = parse(pb.ExchangeRequest, data).calls
         limits.check("the number of calls in a message", len(entries), limits.STREAM_CALLS)
         calls, quick, response = [], [], pb.ExchangeResponse(prompt=True)
         for entry in entries:

@@ -33,6 +33,9 @@ class Database(Protocol):
     def reclaim(self) -> None:
         """Give the space of deleted rows back."""
 
+    def verify(self) -> None:
+        """Raise `DataLoss` if its own structure is damaged."""
+
     def close(self) -> None: ...
 
 
@@ -91,6 +94,11 @@ class Sqlite:
                 "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
             )
 
+    def verify(self) -> None:
+        with self.transaction() as execute:
+            if (verdict := execute("PRAGMA integrity_check(1)")[0][0]) != "ok":
+                raise DataLoss(f"{self.name} is damaged: {verdict}")
+
     def close(self) -> None:
         with self._lock:
             self._connection.close()
@@ -106,6 +114,8 @@ class Sqlite:
             raise Unavailable(f"{self.name} is closed") from error
         except sqlite3.Error as error:
             raise self._explained(error) from error
+        except UnicodeDecodeError as error:  # SQLite's message quotes the damage
+            raise DataLoss(f"{self.name} is damaged") from error
 
     def _explained(self, error: sqlite3.Error) -> NearkinError:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF

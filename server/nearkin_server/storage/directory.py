@@ -40,7 +40,8 @@ class Directory:
                 self.catalogue.create()
                 files.make_directory(self._collections)
             if not self._format.exists():
-                self._write_format()
+                with files.replacing(self._format) as file:
+                    file.write(f"nearkin {FORMAT}\n".encode())
         except BaseException:
             self._lock.release()
             raise
@@ -88,9 +89,3 @@ class Directory:
                 f"{self.path} has format {number}, and this release reads up to {FORMAT}; "
                 "upgrade nearkin"
             )
-
-    def _write_format(self) -> None:
-        draft = self._format.with_suffix(".new")
-        files.write_private(draft, [f"nearkin {FORMAT}\n".encode()])
-        draft.replace(self._format)
-        files.sync(self.path)

@@ -2,9 +2,10 @@
 
 import os
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import xxhash
@@ -40,16 +41,18 @@ def make_directory(path: Path) -> None:
         sync(path.parent)
 
 
-def write_private(path: Path, chunks: Iterable[Any]) -> File:
-    digest = xxhash.xxh3_64()
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        for chunk in chunks:
-            file.write(chunk)
-            digest.update(chunk)
-        written = File(path.name, file.tell(), digest.hexdigest())
-    # Now, not later: after one failed sync another may succeed, though the data is gone.
-    sync(path)
-    return written
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file that takes the place of `path`, durably, if the block ends well."""
+    draft = path.with_name(f".{new_prefix()}draft")
+    try:
+        with _create_private(draft) as file:
+            yield file
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 class Files:
@@ -59,7 +62,15 @@ class Files:
         self.directory = directory
 
     def write(self, name: str, chunks: Iterable[Any]) -> File:
-        return write_private(self.directory / name, chunks)
+        path, digest = self.directory / name, xxhash.xxh3_64()
+        with _create_private(path) as file:
+            for chunk in chunks:
+                file.write(chunk)
+                digest.update(chunk)
+            written = File(name, file.tell(), digest.hexdigest())
+        # Now, not later: after one failed sync another may succeed, though the data is gone.
+        sync(path)
+        return written
 
     def adopt(self, path: Path) -> File:
         """Take over a file that a library has written into the directory."""
@@ -101,3 +112,7 @@ def _mapped(path: Path) -> Any:
     # Unlike Python's own map, this one holds no descriptor once the block ends.
     with pa.memory_map(str(path)) as file:
         return file.read_buffer()
+
+
+def _create_private(path: Path) -> IO[bytes]:
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")

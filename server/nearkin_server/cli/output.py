@@ -1,0 +1,100 @@
+"""Printing results as tables or JSON. Users' text is never taken for markup or terminal codes."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import orjson
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+from rich.table import Table
+
+T = TypeVar("T")
+
+# More rows are printed with tabs between their cells: laying them out would take too long.
+_TABLE_ROWS = 500
+
+
+def printable(text: str) -> str:
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return "" if value is None else printable(str(value))
+
+
+def _json(value: object) -> str:
+    return orjson.dumps(value, default=lambda array: array.tolist()).decode()
+
+
+class Output:
+    def __init__(self, json: bool) -> None:
+        self.json = json
+        plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+        self._out = Console(width=None if sys.stdout.isatty() else 10_000, **plain)
+        self._errors = Console(stderr=True, **plain)
+
+    def say(self, line: str) -> None:
+        """Tell a person something, beside the result."""
+        (self._errors if self.json else self._out).print(printable(line), soft_wrap=True)
+
+    def result(self, value: Mapping[str, Any], *lines: str) -> None:
+        """Print a value as JSON, or else lines that tell of it."""
+        if self.json:
+            print(_json(value))
+        for line in () if self.json else lines:
+            self.say(line)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> None:
+        """Print rows, which in JSON are a list of objects."""
+        rows = iter(rows)
+        first = list(islice(rows, _TABLE_ROWS + 1))
+        if self.json:
+            sys.stdout.write("[")
+            for number, row in enumerate(chain(first, rows)):
+                sys.stdout.write(
+                    ",\n"[: 2 * bool(number)] + _json(dict(zip(header, row, strict=True)))
+                )
+            print("]")
+        elif len(first) > _TABLE_ROWS:
+            for row in chain([header], first, rows):
+                print(*map(_cell, row), sep="\t")
+        else:
+            table = Table(
+                title=printable(title) or None, title_justify="left", min_width=len(title)
+            )
+            for name in header:
+                table.add_column(printable(name), overflow="fold")
+            for row in first:
+                table.add_row(*map(_cell, row))
+            self._out.print(table)
+
+    @contextmanager
+    def working(self, what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+        """Show a progress bar on a terminal; the function that this gives moves it on."""
+        with Progress(
+            *Progress.get_default_columns(),
+            TimeElapsedColumn(),
+            console=self._errors,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self._errors.is_terminal,
+        ) as progress:
+            task = progress.add_task(what, total=total)
+            yield lambda done: progress.advance(task, done)
+
+    def track(
+        self, what: str, pages: Iterable[T], size: Callable[[T], int], total: int | None = None
+    ) -> Iterator[T]:
+        with self.working(what, total) as advance:
+            for page in pages:
+                yield page
+                advance(size(page))

@@ -1,0 +1,171 @@
+"""Commands that search and predict."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from nearkin.errors import InvalidArgument
+from nearkin_server.cli.files import Decimal, Force, Header, InputFile, check_new
+from nearkin_server.cli.session import CollectionOption, Session, Where
+
+K = Annotated[int, typer.Option("--k", "-k", help="The number of neighbours.")]
+Voters = Annotated[int | None, typer.Option("--k", "-k", help="By default, what evaluate stored.")]
+QueryId = Annotated[str | None, typer.Option("--id", help="A column that names each query.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Find the true neighbours.")]
+Recall = Annotated[float | None, typer.Option(help="In place of the collection's target.")]
+Fields = Annotated[list[str] | None, typer.Option("--field", help="Metadata to show; repeat it.")]
+Exclude = Annotated[list[str] | None, typer.Option(help="An id to leave out; repeat it.")]
+Diversity = Annotated[float, typer.Option(help="From 0, nearest first, to 1, most spread out.")]
+GroupBy = Annotated[str | None, typer.Option(help="Cap the rows that share this field's value.")]
+PerGroup = Annotated[int | None, typer.Option(help="That cap; 1 by default.")]
+Target = Annotated[str | None, typer.Option(help="A field to predict in place of the label.")]
+Temperature = Annotated[float | None, typer.Option(help="For softmax.")]
+Coverage = Annotated[float | None, typer.Option(help="Add sets or intervals, such as for 0.9.")]
+OutputFile = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")]
+
+
+def _scope(where: str | None, recall: float | None, exact: bool) -> dict[str, Any]:
+    from nearkin_server.cli.where import parse_where
+
+    return {"where": parse_where(where), "recall": recall, "exact": exact}
+
+
+def search(
+    session: Session,
+    file: Annotated[Path | None, typer.Argument(exists=True, help="A file of queries.")] = None,
+    collection: CollectionOption = None,
+    vector: Annotated[list[str] | None, typer.Option(help="A query, such as 1.5,2,3.")] = None,
+    like: Annotated[list[str] | None, typer.Option(help="A stored id to search with.")] = None,
+    k: K = 10,
+    where: Where = None,
+    fields: Fields = None,
+    exclude: Exclude = None,
+    diversity: Diversity = 0,
+    group_by: GroupBy = None,
+    per_group: PerGroup = None,
+    recall: Recall = None,
+    exact: Exact = False,
+    id: QueryId = None,
+    header: Header = None,
+    decimal: Decimal = None,
+    output: OutputFile = None,
+    force: Force = False,
+) -> None:
+    """Find the nearest rows to a file's rows, to vectors or to stored rows."""
+    import numpy as np
+
+    from nearkin_server.cli import asking
+
+    if sum(map(bool, (file, vector, like))) != 1:
+        raise InvalidArgument("search needs one of a file, --vector and --like")
+    check_new(output, force)
+    handle = session.collection(collection)
+    info = handle.info()
+    options: dict[str, Any] = _scope(where, recall, exact) | {
+        "exclude": exclude and asking.read_ids(exclude, info.columns.get("id")),
+        "fields": fields or (),
+        "diversity": diversity,
+        "group_by": group_by,
+        "per_group": per_group,
+    }
+
+    def answer(names: Any, vectors: Any) -> asking.Answers:
+        return asking.flattened(names, handle.search(vectors, k, **options))
+
+    if file:
+        pages = asking.QueryFile(file, id, header, decimal).ask(session.out, info, answer)
+    elif vector:
+        pages = iter([answer(np.arange(len(vector)) + 1, list(map(asking.read_vector, vector)))])
+    else:
+        ids = asking.read_ids(like or [], info.columns.get("id"))
+        pages = iter([asking.flattened(np.array(ids), handle.similar(ids, k, **options))])
+    types = {name: type for name, type in info.columns.items() if name not in ("query", "distance")}
+    asking.deliver(session.out, pages, output, types)
+
+
+def recommend(
+    session: Session,
+    positive: Annotated[list[str], typer.Option(help="An id to be like; repeat it.")],
+    negative: Annotated[list[str] | None, typer.Option(help="An id to be unlike.")] = None,
+    collection: CollectionOption = None,
+    source: Annotated[str | None, typer.Option(help="Another collection with those ids.")] = None,
+    strategy: Literal["average", "best"] = "average",
+    k: K = 10,
+    where: Where = None,
+    fields: Fields = None,
+    exclude: Exclude = None,
+    diversity: Diversity = 0,
+    group_by: GroupBy = None,
+    per_group: PerGroup = None,
+    recall: Recall = None,
+    exact: Exact = False,
+) -> None:
+    """Find rows like some examples and unlike others."""
+    from nearkin_server.cli import asking
+
+    handle = session.collection(collection)
+    own_type = handle.info().columns.get("id")
+    type = session.db.collection(source).info().columns.get("id") if source else own_type
+    hits = handle.recommend(
+        asking.read_ids(positive, type),
+        asking.read_ids(negative or [], type),
+        k,
+        strategy=strategy,
+        source=source,
+        exclude=exclude and asking.read_ids(exclude, own_type),
+        fields=fields or (),
+        diversity=diversity,
+        group_by=group_by,
+        per_group=per_group,
+        **_scope(where, recall, exact),
+    )
+    asking.deliver(session.out, iter([asking.flattened(None, hits)]), None, {})
+
+
+def predictor(task: Literal["classify", "regress"]) -> Any:
+    def predict(
+        session: Session,
+        file: InputFile,
+        collection: CollectionOption = None,
+        k: Voters = None,
+        vote: Literal["majority", "mean", "weighted", "softmax"] | None = None,
+        temperature: Temperature = None,
+        target: Target = None,
+        coverage: Coverage = None,
+        where: Where = None,
+        recall: Recall = None,
+        exact: Exact = False,
+        id: QueryId = None,
+        header: Header = None,
+        decimal: Decimal = None,
+        output: OutputFile = None,
+        force: Force = False,
+    ) -> None:
+        from nearkin._columns import objects
+        from nearkin_server.cli import asking
+
+        check_new(output, force)
+        handle = session.collection(collection)
+        options = _scope(where, recall, exact)
+        options |= {"vote": vote, "temperature": temperature, "target": target}
+
+        def answer(names: Any, vectors: Any) -> asking.Answers:
+            if task == "regress":
+                means = handle.regress(vectors, k, coverage=coverage, **options)
+                answers = {"query": names, "value": means.values, "spread": means.spread}
+                if coverage is not None:
+                    answers["low"], answers["high"] = means.intervals.T.copy()
+                return answers
+            votes = handle.classify(vectors, k, coverage=coverage, **options)
+            answers = {"query": names, "label": votes.labels, "confidence": votes.confidence}
+            if coverage is not None:
+                answers["set"] = objects(list(map(str, own)) for own in votes.sets)
+            return answers
+
+        pages = asking.QueryFile(file, id, header, decimal).ask(session.out, handle.info(), answer)
+        asking.deliver(session.out, pages, output, {"set": "list"})
+
+    what = "label" if task == "classify" else "number"
+    predict.__doc__ = f"Predict a {what} for each row of a file. Columns are matched by name."
+    return predict

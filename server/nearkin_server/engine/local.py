@@ -1,0 +1,86 @@
+"""An engine on one data directory."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from nearkin.errors import DataLoss, FailedPrecondition, NotFound
+from nearkin_server.engine.background import Background
+from nearkin_server.engine.collection import Collection, LocalCollection
+from nearkin_server.engine.engine import Engine
+from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.storage.catalogue import Names
+from nearkin_server.storage.database import Execute
+from nearkin_server.storage.directory import Directory
+from nearkin_server.storage.entries import Head
+from nearkin_server.storage.requests import Request
+
+logger = logging.getLogger(__name__)
+
+
+class LocalEngine(Engine):
+    def __init__(self, path: Path, memory: MemoryBudget | None = None) -> None:
+        self._directory = Directory(path)
+        super().__init__(self._directory.catalogue, memory or MemoryBudget())
+        self._background = Background(self.memory.spare)
+        self._names = Names()
+        self._collections: dict[str, LocalCollection | DataLoss] = {}
+        try:
+            self._follow(self._catalogue.read())
+        except BaseException:
+            self.close()
+            raise
+
+    def names(self) -> Names:
+        return self._names
+
+    def collection(self, uid: str) -> Collection:
+        collection = self._collections.get(uid)
+        if collection is None:
+            raise NotFound("the collection has been dropped")
+        if isinstance(collection, DataLoss):
+            raise DataLoss(*collection.args)
+        return collection
+
+    def stage(self, name: str, head: Head, request: Request | None) -> str:
+        """A cluster's backup is restored as one shard."""
+        settings = replace(head.schema.settings, shards=1, replicas=1)
+        head = replace(head, schema=replace(head.schema, settings=settings))
+        return super().stage(name, head, request)
+
+    def close(self) -> None:
+        with self._changing:
+            for collection in self._collections.values():
+                if isinstance(collection, LocalCollection):
+                    collection.close()
+            self._background.close()
+            self._directory.close()
+
+    def _lay_out(self, uid: str, head: Head, execute: Execute) -> None:
+        if (settings := head.schema.settings).shards > 1 or settings.replicas > 1:
+            raise FailedPrecondition("shards and replicas need a cluster, and this is one node")
+        self._directory.create(uid, head)
+
+    def _follow(self, names: Names) -> None:
+        for name, uid in names.uids.items():
+            if uid not in self._collections:
+                self._collections[uid] = self._open(name, uid)
+            if isinstance(collection := self._collections[uid], LocalCollection):
+                collection.name = name  # a restore ends by renaming
+        self._names = names
+        for uid in self._collections.keys() - names.uids.values():
+            if isinstance(collection := self._collections.pop(uid), LocalCollection):
+                collection.close(dropped=True)
+        self._directory.remove_all_but(names.uids.values())
+
+    def _open(self, name: str, uid: str) -> LocalCollection | DataLoss:
+        try:
+            log, files = self._directory.open(uid)
+            try:
+                return LocalCollection(name, uid, log, files, self._background)
+            except BaseException:
+                log.database.close()
+                raise
+        except DataLoss as error:
+            logger.error("collection %r cannot be served: %s", name, error)
+            return DataLoss(f"collection {name!r} cannot be served: {error}")

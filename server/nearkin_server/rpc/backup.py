@@ -1,0 +1,100 @@
+"""Handlers that copy collections out and in."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nearkin import _limits as limits
+from nearkin import _wire as wire
+from nearkin._columns import ID, LABEL
+from nearkin.errors import InvalidArgument
+from nearkin.v1 import backup_pb2 as pb
+from nearkin_server.engine import reads, writes
+from nearkin_server.engine.ballots import with_default_vote
+from nearkin_server.engine.engine import STAGED, Engine, staged_name
+from nearkin_server.engine.source import BORN, STAMP, Scope, Source
+from nearkin_server.rpc.collections import request_of
+from nearkin_server.rpc.evaluate import read_default_vote
+from nearkin_server.storage.entries import Head
+
+_RENEWAL_SECONDS = 10
+
+
+def backup(engine: Engine, request: pb.BackupRequest) -> Iterator[pb.BackupResponse]:
+    names = engine.names()
+    wanted = request.names or [name for name in names.uids if not name.startswith(STAGED)]
+    uids = {names.name(uid): uid for uid in map(names.uid, wanted)}
+    sources = {name: engine.collection(uid).source(lasting=True) for name, uid in uids.items()}
+    rows = {name: source.count(Scope()) for name, source in sources.items()}
+    renewed = time.monotonic()
+    for name in sorted(sources):
+        source, response = sources.pop(name), pb.BackupResponse()
+        response.state.name, response.state.rows = name, rows[name]
+        response.state.aliases.extend(names.aliases_of(name))
+        _write_head(response.state, source.head)
+        yield response
+        for response in _pages(source) if rows[name] else ():
+            yield response
+            if time.monotonic() > renewed + _RENEWAL_SECONDS:
+                for waiting in sources.values():  # other nodes keep a source while it is read
+                    waiting.count(Scope())
+                renewed = time.monotonic()
+
+
+def restore(engine: Engine, request: pb.RestoreRequest) -> Any:
+    step, once = request.WhichOneof("step"), request_of(request)
+    if step == "begin":
+        head = _read_head(request.begin)
+        return pb.RestoreResponse(uid=engine.stage(request.begin.name, head, once))
+    if step == "rows":
+        [collection] = engine.resolve(staged_name(engine.names(), request.uid))
+        engine.memory.admit(request.ByteSize())
+        stamps, born = wire.read_column(request.rows.stamps), wire.read_column(request.rows.born)
+        writes.restore(collection, wire.read_batch(request.rows.rows), stamps, born, once)
+    elif step == "publish":
+        engine.publish(request.publish.uids, request.publish.aliases, once)
+    else:
+        raise InvalidArgument("a restore needs a step")
+    return pb.RestoreResponse()
+
+
+def _pages(source: Source) -> Iterator[pb.BackupResponse]:
+    after: int | None = -1
+    while after is not None:
+        rows, after = reads.scan(
+            source, None, limits.ROWS, after, source.head.position, [STAMP, BORN]
+        )
+        columns, response = dict(rows.columns), pb.BackupResponse()
+        wire.write_column(response.rows.stamps, columns.pop(STAMP))
+        wire.write_column(response.rows.born, columns.pop(BORN))
+        wire.write_batch(response.rows.rows, rows._replace(columns=columns))
+        yield response
+
+
+def _write_head(state: pb.CollectionState, head: Head) -> None:
+    wire.write_schema(state, head.schema)
+    state.position, state.next_id = head.position, head.next_id
+    for key, (k, vote, temperature) in head.votes.items():
+        task, target = key.split(" ", 1)
+        choice = {"k": k, "vote": wire.VOTE.number(vote), "temperature": temperature}
+        state.default_votes.add(task=wire.TASK.number(task), target=target, choice=choice)
+
+
+def _read_head(state: pb.CollectionState) -> Head:
+    schema = wire.read_schema(state)
+    limits.check("the number of fields", len(schema.fields), limits.FIELDS)
+    for name in schema.fields:
+        limits.check_name("a field's name", name)
+    if schema.type_of(ID) not in ("null", "int", "string") or schema.type_of(LABEL) == "list":
+        raise InvalidArgument("the ids or the labels have a type that they cannot have")
+    features, scale = schema.feature_names, schema.settings.scale
+    fixed = scale.feature_names if scale else ()
+    if (
+        features and not len(features) == len(set(features)) == schema.settings.dim
+    ) or fixed not in ((), features):
+        raise InvalidArgument("the names of the features do not fit the settings")
+    position = limits.check("the position", state.position, 2**40)
+    head = Head(schema, position, limits.check("next_id", state.next_id, 2**62 + 2**60))
+    for message in state.default_votes:
+        head = with_default_vote(head, *read_default_vote(message))
+    return head

@@ -1,0 +1,62 @@
+"""Writes survive a crash at any moment. Set NEARKIN_CRASHES for a longer run."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import nearkin
+from nearkin._transport import common
+from nearkin_server.cli.launch import ServerProcess
+from tests.ledger import DIM, Ledger
+
+CRASHES = int(os.environ.get("NEARKIN_CRASHES", 5))
+
+
+def test_no_acknowledged_write_is_lost_to_a_kill(tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "RETRY_PAUSES", ())
+    rng, ledgers, indexed = random.Random(0), [Ledger(number, 4000) for number in range(3)], 0
+    with nearkin.open(tmp_path) as db:
+        db.create_collection("shop", DIM, index="ivf")
+
+    def write(shop, ledger):
+        with pytest.raises(nearkin.Unavailable):
+            while True:
+                ledger.write(shop)
+
+    def hurry(shop):
+        with pytest.raises(nearkin.Unavailable):
+            while True:
+                shop.wait_until_indexed()
+                shop.optimize()
+
+    for _ in range(CRASHES):
+        server = ServerProcess(tmp_path)
+        with nearkin.Client(server.address) as db, ThreadPoolExecutor(4) as pool:
+            try:
+                shop = db.collection("shop")
+                for ledger in ledgers:
+                    ledger.check(shop)
+                assert shop.count() == sum(ledger.rows for ledger in ledgers)
+                work = [pool.submit(write, shop, ledger) for ledger in ledgers]
+                work.append(pool.submit(hurry, shop))
+                time.sleep(rng.uniform(0, 1))
+                indexed += any(tmp_path.rglob("*.index"))
+            finally:
+                server.stop(kill=True)
+        for future in work:
+            future.result()
+    with nearkin.open(tmp_path) as db:
+        for ledger in ledgers:
+            ledger.check(db.collection("shop"))
+    assert indexed or CRASHES < 20
+
+
+@pytest.mark.parametrize("fault", ["crash", "error"])
+def test_a_fault_at_each_sync_rename_and_commit(tmp_path, fault):
+    command = [sys.executable, "-m", "tests.storage.faults", fault, tmp_path]
+    assert int(subprocess.check_output(command, timeout=900)) > 30
