@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv-protoc
 
-.PHONY: demo test lint protos check-protos clean
+.PHONY: demo test test-cluster lint protos check-protos clean
 
 demo: .venv/run.stamp
 	$(BIN)/nearkin demo
 
 test: .venv/test.stamp
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs Linux, and Debian's postgresql and iproute2.
+test-cluster: .venv/test-cluster.stamp
+	scripts/isolated.sh $(BIN)/pytest --cluster tests/storage/test_log.py tests/sdk \
+		tests/cluster/test_results.py tests/cluster/test_survival.py
 
 lint: .venv/lint.stamp
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import uuid
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import nearkin
 from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.storage.database import Sqlite
+from tests.cluster import rig
 from tests.support import Awaiting
 
 settings.register_profile(
@@ -36,11 +39,59 @@ def any_server(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(scope="session", params=["sync", "async", "in-process", "native"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cluster", action="store_true", help="Use a cluster; see `make test-cluster`."
+    )
+
+
+def pytest_generate_tests(metafunc):
+    clustered = metafunc.config.option.cluster
+    for fixture, one_node, cluster in [
+        ("db", ["sync", "async", "in-process", "native"], ["cluster"]),
+        ("database", ["sqlite"], ["postgres"]),
+    ]:
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, cluster if clustered else one_node, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.cluster:
+        items[:] = [item for item in items if {"db", "database", "postgres"} & {*item.fixturenames}]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(rig.PostgresServer()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cluster(postgres, tmp_path_factory):
+    with rig.running(postgres, tmp_path_factory.mktemp("store"), hosts=4) as running:
+        running.up(3)
+        yield running
+
+
+@pytest.fixture
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        opened = Sqlite(tmp_path / "test.sqlite", create=True)
+    else:
+        from nearkin_server.cluster.postgres import Postgres
+
+        opened = Postgres(request.getfixturevalue("postgres").new_database())
+    with closing(opened):
+        yield opened
+
+
+@pytest.fixture(scope="session")
 def db(request):
     """The one suite runs through every client."""
     if request.param == "in-process":
         client = nearkin.open()
+    elif request.param == "cluster":
+        client = rig.Sharded(request.getfixturevalue("cluster").client())
     elif request.param == "async":
         client = Awaiting.connect(request.getfixturevalue("server").address)
     else:

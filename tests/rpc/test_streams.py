@@ -175,7 +175,7 @@ def test_slow_calls_hold_up_no_others_and_keep_their_own_deadlines(tmp_path, mon
 
 
 def test_a_write_whose_reply_is_lost_is_applied_once(remote, monkeypatch):
-    shop, real, losses = remote(1), blocking._Link.call, [1, 2]
+    shop, real, losses = remote(1), blocking.Link.call, [1, 2]
 
     def lossy(*arguments):
         response = real(*arguments)
@@ -183,7 +183,7 @@ def test_a_write_whose_reply_is_lost_is_applied_once(remote, monkeypatch):
             raise nearkin.Unavailable("the reply was lost")
         return response
 
-    monkeypatch.setattr(blocking._Link, "call", lossy)
+    monkeypatch.setattr(blocking.Link, "call", lossy)
     assert (shop.add([1]).tolist(), shop.count()) == ([0], 1)
 
 

@@ -102,7 +102,7 @@ class _Stream:
         self._wake.put(None)
 
 
-class _Link:
+class Link:
     """A lazy connection to one address."""
 
     def __init__(self, endpoint: Endpoint, address: str) -> None:
@@ -166,7 +166,7 @@ class _Link:
 class Network:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._links = [_Link(endpoint, address) for address in endpoint.addresses]
+        self._links = [Link(endpoint, address) for address in endpoint.addresses]
         self._turn = random.randrange(len(self._links))  # clients spread over the addresses
         self._closer = weakref.finalize(self, _close, self._links)
 
@@ -196,7 +196,7 @@ class Network:
         self._closer()
 
 
-def _close(links: list[_Link]) -> None:
+def _close(links: list[Link]) -> None:
     for link in links:
         link.close()
 
@@ -208,7 +208,7 @@ def _before_fork() -> None:
     _close(list(_links))
 
 
-_links = weakref.WeakSet[_Link]()
+_links = weakref.WeakSet[Link]()
 _connecting = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

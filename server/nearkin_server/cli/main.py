@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from nearkin.errors import NearkinError
-from nearkin_server.cli import backups, collections, demo, files, queries, reports, serve
+from nearkin_server.cli import backups, cluster, collections, demo, files, queries, reports, serve
 from nearkin_server.cli.output import printable
 from nearkin_server.cli.session import connected
 
@@ -37,6 +37,7 @@ for name, command in {
 }.items():
     app.command(name)(connected(command))
 app.command()(backups.check)
+app.add_typer(cluster.app, name="cluster")
 
 
 def main() -> None:

@@ -106,3 +106,11 @@ def digest(column: Column) -> str:
     values = column.values
     content = repr(values.tolist()).encode() if values.dtype.kind == "O" else values.tobytes()
     return column.type + xxhash.xxh3_128_hexdigest(content)
+
+
+def scrambled(numbers: Ints) -> Ints:
+    """A hash of each number that is not negative, and is the same in every release."""
+    mixed = numbers.view(np.uint64)
+    for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        mixed = (mixed ^ (mixed >> 32)) * np.uint64(factor)
+    return (mixed >> 1).view(np.int64)

@@ -8,6 +8,7 @@ from nearkin.errors import DataLoss, NotFound
 from nearkin_server.engine.shard import Shard
 from nearkin_server.engine.snapshot import Observer
 from nearkin_server.engine.source import Scope
+from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import Directory
 
 
@@ -22,7 +23,7 @@ def check_directory(path: Path) -> list[Verdict]:
     if not (path / "FORMAT").exists():
         raise NotFound(f"{path} is not a nearkin data directory")
     with closing(Directory(path)) as directory:
-        directory.catalogue.database.verify()
+        _verify(directory.catalogue.database)
         uids = directory.catalogue.read().uids
         return [_check(directory, name, uid) for name, uid in sorted(uids.items())]
 
@@ -31,7 +32,7 @@ def _check(directory: Directory, name: str, uid: str) -> Verdict:
     try:
         log, files = directory.open(uid)
         with closing(log.database):
-            log.database.verify()
+            _verify(log.database)
             shard = Shard(log, files, Observer())
     except DataLoss as error:
         return Verdict(name, None, str(error))
@@ -39,3 +40,8 @@ def _check(directory: Directory, name: str, uid: str) -> Verdict:
     is_whole = named == sum(bool(segment.indexing) for segment in shard.saved.segments)
     state = "sound" if is_whole else "sound, but an index will be rebuilt"
     return Verdict(name, shard.snapshot.count(Scope()), state)
+
+
+def _verify(database: Database) -> None:
+    if (verdict := database.query("PRAGMA integrity_check(1)")[0][0]) != "ok":
+        raise DataLoss(f"{database.name} is damaged: {verdict}")

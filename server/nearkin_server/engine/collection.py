@@ -4,7 +4,6 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from nearkin.errors import NearkinError, NotFound
@@ -13,9 +12,8 @@ from nearkin_server.engine.memo import Memo
 from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Shard
 from nearkin_server.engine.source import Source
+from nearkin_server.engine.status import Status, status_of
 from nearkin_server.engine.upkeep import Upkeep
-from nearkin_server.index.choice import USUAL_K, least_indexed_rows
-from nearkin_server.index.searcher import Target
 from nearkin_server.storage.entries import Entry, Head
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log
@@ -25,22 +23,6 @@ logger = logging.getLogger(__name__)
 
 #: From the collection as it is under the write lock, to the entry to log and the reply to keep.
 Prepare = Callable[[Source], tuple[Entry | None, Any]]
-
-_LEAST_LIVE_SAMPLE = 32
-
-
-@dataclass(frozen=True)
-class Status:
-    rows: int
-    index: str
-    index_reason: str
-    measured_recall: float
-    recall_sample: int
-    recall_is_live: bool
-    segments: int
-    unindexed_rows: int
-    bytes: int
-    background_error: str | None
 
 
 class Collection(ABC):
@@ -102,37 +84,7 @@ class LocalCollection(Collection):
         return reply
 
     def status(self) -> Status:
-        snapshot, watch = self.shard.snapshot, self._watch
-        settings, segments = snapshot.head.schema.settings, snapshot.segments
-        main = max(segments, key=lambda segment: segment.live.count, default=None)
-        unindexed = sum(segment.live.count for segment in segments if not segment.indexing)
-        index, reason = "flat", "exact search is quick for so few rows"
-        if main and main.indexing:
-            index, reason = main.indexing.kind, main.indexing.reason
-        elif settings.index == "flat" or settings.recall >= 1:
-            reason = "exact search was asked for"
-        elif unindexed >= least_indexed_rows(settings):
-            reason = "an index is being built"
-        plan = main.searcher.plan(USUAL_K, Target(settings.recall)) if main else None
-        recall, sample = plan.effort[2:] if plan else (1.0, 0)
-        is_live = plan is not None and watch.measured[1] >= _LEAST_LIVE_SAMPLE
-        if is_live:
-            recall, sample = watch.measured
-        if plan and watch.stretch > 1:
-            reason += f"; widened {watch.stretch:.1f} times for the live queries"
-        stored = sum(file.size for file in self.shard.store.files_of(segments))
-        return Status(
-            rows=sum(segment.live.count for segment in segments),
-            index=index,
-            index_reason=reason,
-            measured_recall=recall,
-            recall_sample=sample,
-            recall_is_live=is_live,
-            segments=len(segments),
-            unindexed_rows=unindexed,
-            bytes=stored + self.shard.logged_bytes,
-            background_error=self._upkeep.error,
-        )
+        return status_of(self.shard, self._watch, self._upkeep.error)
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
         return self._upkeep.wait_until_indexed(position, seconds)

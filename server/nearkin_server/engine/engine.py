@@ -18,6 +18,7 @@ from nearkin.errors import (
 )
 from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.engine.replica import Replica
 from nearkin_server.index.choice import check_pair
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Execute
@@ -51,6 +52,10 @@ class Engine(ABC):
     @abstractmethod
     def _follow(self, names: Names) -> None:
         """Serve the collections that are named, and remove the others."""
+
+    def replica(self, uid: str, shard: int) -> Replica:
+        """This node's copy of a shard."""
+        raise FailedPrecondition("this server is not a node of a cluster")
 
     def resolve(self, *references: str) -> list[Collection]:
         """The collections that these names, aliases or uids stand for at one moment."""

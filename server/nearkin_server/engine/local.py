@@ -65,8 +65,6 @@ class LocalEngine(Engine):
         for name, uid in names.uids.items():
             if uid not in self._collections:
                 self._collections[uid] = self._open(name, uid)
-            if isinstance(collection := self._collections[uid], LocalCollection):
-                collection.name = name  # a restore ends by renaming
         self._names = names
         for uid in self._collections.keys() - names.uids.values():
             if isinstance(collection := self._collections.pop(uid), LocalCollection):

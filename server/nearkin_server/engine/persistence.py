@@ -101,12 +101,25 @@ class SegmentStore:
         self._versions = versions
         return records
 
-    def load(self, record: dict[str, Any]) -> Segment:
+    def load(
+        self, records: Sequence[dict[str, Any]], held: Sequence[Segment] = ()
+    ) -> list[Segment]:
+        """The segments of a manifest. They share the vectors and indexes of those `held`."""
+        self._versions = {}
+        by_keys = {segment.body.files.get("keys"): segment for segment in held}
+        return [
+            self._load(record, by_keys.get(File(*record["files"]["keys"]))) for record in records
+        ]
+
+    def _load(self, record: dict[str, Any], held: Segment | None) -> Segment:
         files = {role: File(*file) for role, file in record["files"].items()}
-        keys = self._read_cells(files["keys"])
-        vectors, values = self._read_matrices(files, verify=True)
-        points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
-        body = Body(vectors, points, keys)
+        if held:
+            body = held.body
+        else:
+            keys = self._read_cells(files["keys"])
+            vectors, values = self._read_matrices(files, verify=True)
+            points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
+            body = Body(vectors, points, keys)
         columns, live = {}, None
         if file := files.pop("columns", None):
             columns = self._read_cells(file)
@@ -117,6 +130,8 @@ class SegmentStore:
             self._versions[id(live)] = live, file
         body.files, body.is_mapped = files, True
         segment = Segment.of(body, columns, live)
+        if held and held.indexing == (record["indexing"] and _indexing(record["indexing"])):
+            return replace(segment, searcher=held.searcher, indexing=held.indexing)
         if record["indexing"]:
             try:
                 return self.with_index(segment, _indexing(record["indexing"]))

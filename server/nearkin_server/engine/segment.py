@@ -11,7 +11,7 @@ import pyarrow as pa
 from nearkin._columns import ID, Column, ColumnType, gaps
 from nearkin._vectors import Floats
 from nearkin_server import workers
-from nearkin_server.engine.cells import Cells, sorted_distinct
+from nearkin_server.engine.cells import Cells, scrambled, sorted_distinct
 from nearkin_server.engine.filters import Condition
 from nearkin_server.engine.source import BORN, LOT, STAMP
 from nearkin_server.index.searcher import Searcher
@@ -63,10 +63,7 @@ class Body:
     @cached_property
     def lots(self) -> Cells:
         workers.expect(self.size * 1e-8)
-        mixed = np.asarray(self.keys[BORN].array).view(np.uint64)
-        for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
-            mixed = (mixed ^ (mixed >> 32)) * np.uint64(factor)
-        return Cells(pa.array((mixed >> 1).view(np.int64)))
+        return Cells(pa.array(scrambled(np.asarray(self.keys[BORN].array))))
 
     @cached_property
     def _sorted_keys(self) -> tuple[Ints, Ints]:

@@ -10,8 +10,12 @@ from nearkin_server.engine.persistence import SegmentStore, files_in
 from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.engine.snapshot import Observer, Snapshot
 from nearkin_server.storage.entries import Entry
-from nearkin_server.storage.files import Files
+from nearkin_server.storage.files import File, Files
 from nearkin_server.storage.log import Log, Manifest, Trimmed
+
+
+class Overtaken(Exception):
+    """Another process has replaced the manifest."""
 
 
 class Shard:
@@ -26,12 +30,22 @@ class Shard:
         self.last_write = time.monotonic()
         #: About how much of the log the next checkpoint will trim.
         self.logged_bytes = 0
-        self._checkpointing = threading.Lock()
+        self._checkpointing = threading.RLock()
+        self._doubtful: set[File] = set()
         self.manifest = log.manifest(number)
         self.store = SegmentStore(files, self.manifest.head.schema.settings)
-        segments = [self.store.load(record) for record in self.manifest.segments]
-        self.snapshot = self.saved = Snapshot(self.manifest.head, segments, observer)
-        self.catch_up(log.head().position)
+        self.snapshot = self.saved = Snapshot(self.manifest.head, [], observer)
+        self._open()
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that merges and checkpoints the shard."""
+        return True
+
+    def _open(self) -> None:
+        segments = self.store.load(self.manifest.segments)
+        self.snapshot = self.saved = Snapshot(self.manifest.head, segments, self.snapshot.observer)
+        self.catch_up(self.log.head().position)
 
     def advance(self, entry: Entry) -> None:
         """Apply an entry that is in the log, after any that came before it."""
@@ -76,7 +90,7 @@ class Shard:
         # Listed first: a job publishes its segment before it gives up its workspace.
         names = self.store.sweepable()
         keep = files_in(self.manifest.segments) | self.store.files_of(self.snapshot.segments)
-        self.store.files.remove(names - {file.name for file in keep})
+        self.store.files.remove(names - {file.name for file in keep | self._doubtful})
 
     def _apply(self, entry: Entry) -> None:
         self.snapshot = apply(self.snapshot, entry, self.claimed)
@@ -90,9 +104,13 @@ class Shard:
             manifest = Manifest(snapshot.head, records, self.manifest.version + 1)
             try:
                 if not self.log.replace_manifest(self.number, manifest):
-                    raise RuntimeError("another process has replaced the manifest")
+                    raise Overtaken
             except BaseException:
-                # A commit that fails may have happened, and the sweep must know which files count.
-                self.manifest = self.log.manifest(self.number)
+                self._doubt(manifest)
                 raise
-            self.manifest, self.saved = manifest, snapshot
+            self.manifest, self.saved, self._doubtful = manifest, snapshot, set()
+
+    def _doubt(self, manifest: Manifest) -> None:
+        """A commit that fails may have happened, so the sweep must keep the files of both."""
+        self._doubtful |= files_in(manifest.segments)
+        self.manifest = self.log.manifest(self.number)

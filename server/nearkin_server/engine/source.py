@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._columns import Column, concatenate
 from nearkin._schema import Batch
+from nearkin.errors import Unavailable
 from nearkin.filters import Filter
 from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
 from nearkin_server.storage.entries import Head
@@ -103,3 +104,7 @@ class Source(Protocol):
 
     def classes(self, name: str) -> Classes:
         """The distinct values of a column among live rows."""
+
+
+class Outdated(Unavailable):
+    """A shard no longer has the position that was asked for. The call can start again."""

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin.errors import FailedPrecondition, NearkinError, NotFound, Unavailable
 from nearkin_server import workers
 from nearkin_server.engine import policy
 from nearkin_server.engine.apply import is_tail_sized
@@ -62,7 +62,7 @@ class Upkeep:
 
     def next_merge(self) -> Task | None:
         shard, now = self._shard, time.monotonic()
-        if shard.snapshot is self._idle_at or now < self._retry_at:
+        if shard.snapshot is self._idle_at or now < self._retry_at or not shard.leads:
             return None
         with self._changed:
             searched = now - self._watch.last_search < _SEARCHED_WITHIN
@@ -84,7 +84,7 @@ class Upkeep:
 
     def next_contest(self) -> Task | None:
         shard, watch, now = self._shard, self._watch, time.monotonic()
-        if shard.snapshot is not self._idle_at and not watch.has_failed:
+        if (shard.snapshot is not self._idle_at and not watch.has_failed) or not shard.leads:
             return None
         failed = watch.has_failed and watch.stretch > 2 * self._failed_stretch
         if now < self._retry_at or not (failed or now - shard.last_write > CONTEST_PAUSE):
@@ -163,7 +163,7 @@ class Upkeep:
                     work()
                 if reports:
                     self.error, self._failures = None, 0
-            except build.Stopped:
+            except (build.Stopped, NotFound):
                 failure = Unavailable("the collection is closing")
             except Exception as error:
                 logger.exception("background work on %r failed", self._name)

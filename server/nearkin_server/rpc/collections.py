@@ -81,11 +81,11 @@ def read_token(text: str, numbers: int) -> tuple[Any, ...]:
 
 def _describe(engine: Engine, reference: str) -> pb.CollectionInfo:
     [collection] = engine.resolve(reference)
-    schema = collection.source().head.schema
+    schema, names = collection.source().head.schema, engine.names()
     info = pb.CollectionInfo(
-        name=collection.name,
+        name=(name := names.name(names.uid(collection.uid))),
         uid=collection.uid,
-        aliases=engine.names().aliases_of(collection.name),
+        aliases=names.aliases_of(name),
         **vars(collection.status()),
     )
     wire.write_schema(info, schema)

@@ -14,12 +14,13 @@ from nearkin._transport.common import SERVICE
 from nearkin.errors import InvalidArgument, NearkinError, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
-from nearkin_server.rpc import backup, collections, evaluate, predict, rows, search
+from nearkin_server.engine.source import Outdated
+from nearkin_server.rpc import backup, collections, evaluate, predict, rows, search, shards
 from nearkin_server.rpc.search import Sizes
 
 logger = logging.getLogger(__name__)
 
-_HANDLERS = (collections, rows, search, predict, evaluate, backup)
+_HANDLERS = (collections, rows, search, predict, evaluate, backup, shards)
 # Their handlers answer several calls at once.
 _MERGED = {"Search", "Classify", "Regress"}
 # They announce any long work to `workers.expect`, so they can be tried on the event loop.
@@ -37,13 +38,17 @@ class Method(NamedTuple):
     may_be_quick: bool
     pool: str
 
-    def run(self, engine: Engine, request: Any, sizes: Sizes = None) -> list[Any]:
+    def run(self, engine: Engine, request: Any, sizes: Sizes = None, tries: int = 4) -> list[Any]:
         """One response for each merged call. Whatever goes wrong becomes a `NearkinError`."""
         try:
             if self.merges:
                 responses: list[Any] = self.handler(engine, request, sizes)
                 return responses
             return [self.handler(engine, request)]
+        except Outdated:
+            if tries == 1 or self.pool == "shard":
+                raise
+            return self.run(engine, request, sizes, tries - 1)
         except (NearkinError, workers.NotQuick):
             raise
         except Exception as error:

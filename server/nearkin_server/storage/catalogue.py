@@ -58,8 +58,7 @@ class Catalogue:
             execute(insert, *_sealed(Names()))
 
     def read(self) -> Names:
-        with self.database.transaction() as execute:
-            return self._read(execute)
+        return self._read(self.database.query)
 
     def change(
         self, request: Request | None, edit: Callable[[Names, Execute], tuple[Names, Any]]

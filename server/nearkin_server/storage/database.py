@@ -28,13 +28,13 @@ class Database(Protocol):
         Writers with the same lock take turns.
         """
 
+    def query(self, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:
+        """Run one statement on its own."""
+
     def create_tables(self, statements: Sequence[str]) -> None: ...
 
     def reclaim(self) -> None:
         """Give the space of deleted rows back."""
-
-    def verify(self) -> None:
-        """Raise `DataLoss` if its own structure is damaged."""
 
     def close(self) -> None: ...
 
@@ -83,6 +83,10 @@ class Sqlite:
                 if self._connection.in_transaction:
                     self._execute("ROLLBACK")
 
+    def query(self, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:
+        with self._lock, self._translated():
+            return self._execute(statement, *parameters)
+
     def create_tables(self, statements: Sequence[str]) -> None:
         with self.transaction("tables") as execute:
             for statement in statements:
@@ -93,11 +97,6 @@ class Sqlite:
             self._connection.executescript(
                 "PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);"
             )
-
-    def verify(self) -> None:
-        with self.transaction() as execute:
-            if (verdict := execute("PRAGMA integrity_check(1)")[0][0]) != "ok":
-                raise DataLoss(f"{self.name} is damaged: {verdict}")
 
     def close(self) -> None:
         with self._lock:

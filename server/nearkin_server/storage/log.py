@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from nearkin.errors import DataLoss
+from nearkin.errors import DataLoss, NotFound
 from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum
 from nearkin_server.storage.entries import Entry, Head
@@ -38,9 +38,12 @@ class Manifest(NamedTuple):
 
 
 class Log:
-    def __init__(self, database: Database, collection: str) -> None:
+    def __init__(self, database: Database, collection: str, may_vanish: bool = False) -> None:
+        """`may_vanish` says that another process can drop the collection."""
         self.database = database
+        self._may_vanish = may_vanish
         self._collection = collection
+        self._last_head: tuple[bytes, Head | None] = b"", None
 
     def create(self, execute: Execute, head: Head, shards: int) -> None:
         execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(head.to_json()))
@@ -48,9 +51,13 @@ class Log:
             row = (self._collection, shard, 0, head.position, *_sealed([head.to_json(), []]))
             execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?, ?)", *row)
 
+    def remove(self, execute: Execute) -> None:
+        for table in ("heads", "entries", "manifests"):
+            execute(f"DELETE FROM {table} WHERE collection = ?", self._collection)
+        execute("DELETE FROM requests WHERE owner = ?", self._collection)
+
     def head(self) -> Head:
-        with self.database.transaction() as execute:
-            return self._head(execute)
+        return self._head(self.database.query)
 
     def append(
         self, request: Request | None, prepare: Callable[[Head], tuple[Entry | None, Any]]
@@ -80,7 +87,7 @@ class Log:
         for position in range(after + 1, until + 1):
             with self.database.transaction() as execute:
                 rows = execute(query, self._collection, position)
-                if not rows and position <= self._covered(execute):
+                if not rows and self._head(execute) and position <= self._covered(execute):
                     raise Trimmed
             entry = Entry.decode(self._verified(rows, f"write {position}"))
             if entry.head.position != position:
@@ -104,9 +111,10 @@ class Log:
         with self.database.transaction(collection) as execute:
             replaced = execute(
                 """UPDATE manifests SET version = ?, position = ?, checksum = ?, body = ?
-                WHERE collection = ? AND shard = ? AND version = ? RETURNING version""",
+                WHERE collection = ? AND shard = ? AND version = ? AND position <= ?
+                RETURNING version""",
                 *(manifest.version, head.position, *_sealed([head.to_json(), manifest.segments])),
-                *(collection, shard, manifest.version - 1),
+                *(collection, shard, manifest.version - 1, head.position),
             )
             if replaced:
                 trim = "DELETE FROM entries WHERE collection = ? AND position <= ?"
@@ -120,7 +128,13 @@ class Log:
 
     def _head(self, execute: Execute) -> Head:
         rows = execute("SELECT checksum, body FROM heads WHERE collection = ?", self._collection)
-        return Head.from_json(json.loads(self._verified(rows, "the head of the log")))
+        if not rows and self._may_vanish:
+            raise NotFound("the collection has been dropped")
+        body, (known, head) = self._verified(rows, "the head of the log"), self._last_head
+        if head is None or body != known:
+            head = Head.from_json(json.loads(body))
+            self._last_head = body, head
+        return head
 
     def _verified(self, rows: Any, what: str) -> bytes:
         if not rows or not isinstance(body := rows[0][1], bytes) or checksum(body) != rows[0][0]:

@@ -1,0 +1,1 @@
+"""Shards and replicas: Ray keeps nodes running, and PostgreSQL orders their writes."""

@@ -1,0 +1,139 @@
+"""The engine of one node."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, NotFound
+from nearkin_server import workers
+from nearkin_server.cluster.collection import ClusterCollection
+from nearkin_server.cluster.members import Members
+from nearkin_server.engine.background import Background
+from nearkin_server.engine.engine import Engine
+from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.engine.replica import Replica
+from nearkin_server.storage.catalogue import Catalogue, Names
+from nearkin_server.storage.database import Database, Execute
+from nearkin_server.storage.entries import Head
+from nearkin_server.storage.log import Log
+from nearkin_server.storage.shared import SharedFiles, Store
+
+logger = logging.getLogger(__name__)
+
+_FOLLOW_SECONDS = 0.1
+_STATES = """SELECT collection, shard, version, (
+    SELECT max(position) FROM entries WHERE entries.collection = manifests.collection
+) FROM manifests"""
+
+
+class ClusterEngine(Engine):
+    def __init__(
+        self, database: Database, store: Store, cache: Path, members: Members, memory: MemoryBudget
+    ) -> None:
+        super().__init__(Catalogue(database), memory)
+        self._database, self._store, self._cache, self._members = database, store, cache, members
+        self._background = Background(memory.spare)
+        self._pool = ThreadPoolExecutor(128, "nearkin-scatter")
+        self._collections: dict[str, ClusterCollection] = {}
+        self._replicas: dict[tuple[str, int], Replica] = {}
+        self._opening: dict[tuple[str, int], threading.Lock] = {}
+        self._errors: dict[object, str] = {}
+        self._closed = threading.Event()
+        self._catch_up()  # a node serves only once it has its shards
+        self._follower = threading.Thread(target=self._keep_up, name="nearkin-follow", daemon=True)
+        self._follower.start()
+
+    def names(self) -> Names:
+        workers.expect(1)  # the event loop must not wait for the network
+        return self._catalogue.read()
+
+    def collection(self, uid: str) -> ClusterCollection:
+        if (collection := self._collections.get(uid)) is None:
+            names = self.names()
+            name, log = names.name(names.uid(uid)), Log(self._database, uid, may_vanish=True)
+            replica = partial(self.replica, uid)
+            collection = ClusterCollection(name, uid, log, self._members, replica, self._pool)
+            collection = self._collections.setdefault(uid, collection)
+        return collection
+
+    def replica(self, uid: str, shard: int) -> Replica:
+        if replica := self._replicas.get((uid, shard)):
+            return replica
+        collection, members = self.collection(uid), self._members
+        holders = collection.holders(shard)
+        if shard >= collection.settings.shards or members.own not in holders:
+            raise InvalidArgument(f"this node does not hold shard {shard} of {collection.name!r}")
+        with self._opening.setdefault((uid, shard), threading.Lock()):
+            if (uid, shard) not in self._replicas:
+                folder = f"{uid[1:]}/{shard}"
+                self._replicas[uid, shard] = Replica(
+                    collection.name,
+                    collection.log,
+                    SharedFiles(self._cache / folder, self._store, folder),
+                    shard,
+                    self._background,
+                    lambda: members.living(holders)[:1] == [members.own],
+                )
+            return self._replicas[uid, shard]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._follower.join()
+        for replica in self._replicas.values():
+            replica.close()
+        self._background.close()
+
+    def _lay_out(self, uid: str, head: Head, execute: Execute) -> None:
+        settings, nodes = head.schema.settings, self._members.size
+        if settings.replicas > nodes:
+            raise FailedPrecondition(
+                f"{settings.replicas} replicas need as many nodes, not {nodes}"
+            )
+        Log(self._database, uid).create(execute, head, settings.shards)
+
+    def _remove(self, names: Names, name: str, execute: Execute) -> Names:
+        execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", names.uids[name])
+        Log(self._database, names.uids[name]).remove(execute)
+        return super()._remove(names, name, execute)
+
+    def _follow(self, names: Names) -> None:
+        """Each node follows the catalogue by itself, in `_keep_up`."""
+
+    def _keep_up(self) -> None:
+        while not self._closed.wait(_FOLLOW_SECONDS):
+            with self._logged("the catalogue"):
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        # Listed first: a collection that is made meanwhile is not among them.
+        known = {*self._collections, *(uid for uid, _ in list(self._replicas))}
+        uids = set(self.names().uids.values())
+        for uid in known - uids:
+            self._collections.pop(uid, None)
+            for key in [key for key in list(self._replicas) if key[0] == uid]:
+                self._replicas.pop(key).close()
+                self._opening.pop(key, None)
+            shutil.rmtree(self._cache / uid[1:], ignore_errors=True)
+            self._store.remove_folder(uid[1:])
+        for uid, shard, version, position in self._database.query(_STATES):
+            with self._logged(uid), workers.Allowance(alone=True):
+                if self._members.own in self.collection(uid).holders(shard):
+                    self.replica(uid, shard).follow(position or 0, version)
+
+    @contextmanager
+    def _logged(self, subject: str) -> Iterator[None]:
+        """A failure is logged once, and the next round tries again."""
+        try:
+            yield
+        except NotFound:
+            pass  # it has been dropped
+        except Exception as error:
+            if self._errors.get(subject) != str(error):
+                is_fault = not isinstance(error, NearkinError)
+                logger.error("%s cannot be followed: %s", subject, error, exc_info=is_fault)
+            self._errors[subject] = str(error)

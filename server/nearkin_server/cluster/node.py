@@ -1,0 +1,134 @@
+"""One node: the ordinary server, on a thread of a Ray actor."""
+
+import asyncio
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import filelock
+import ray
+import uvloop
+
+from nearkin._transport.endpoint import Endpoint
+from nearkin.errors import InvalidArgument
+from nearkin_server import logs
+from nearkin_server.cluster.engine import ClusterEngine
+from nearkin_server.cluster.members import Members
+from nearkin_server.cluster.postgres import Postgres
+from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.rpc.access import Listener
+from nearkin_server.rpc.monitoring import Monitor
+from nearkin_server.rpc.server import serving, tune_process
+from nearkin_server.storage.files import make_directory
+from nearkin_server.storage.shared import Store
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: int
+    dsn: str = field(repr=False)
+    store: str = field(repr=False)
+    #: Each node puts its own address in place of the host.
+    listener: Listener
+    #: The authority and the name that nodes check each other's certificates against.
+    tls_ca: Path | None = None
+    tls_name: str | None = None
+    cache: Path | None = None
+    memory: int | None = None
+    metrics_port: int | None = None
+    metrics_host: str = "127.0.0.1"
+
+    def access(self) -> Endpoint:
+        """How nodes call each other."""
+        listener = self.listener
+        if listener.read_only_keys and not listener.api_keys:
+            raise InvalidArgument("nodes call each other with the first --api-key, so give one")
+        return Endpoint.of(
+            "localhost:0",
+            api_key=next(iter(listener.api_keys), None),
+            tls=bool(listener.tls_cert),
+            ca_cert=self.tls_ca,
+            client_cert=listener.tls_client_ca and listener.tls_cert,
+            client_key=listener.tls_client_ca and listener.tls_key,
+            tls_name=self.tls_name,
+        )
+
+
+class Node:
+    def __init__(self, number: int, plan: Plan) -> None:
+        """It starts here, so that it serves again when Ray restarts it."""
+        logs.configure(as_json=True)
+        self._number, self._plan = number, plan
+        self._address = Future[str]()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="nearkin-node", daemon=True)
+        self._thread.start()
+
+    def address(self) -> str:
+        return self._address.result()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            try:
+                with ExitStack() as stack:
+                    self._serve(stack)
+            except Exception as error:  # Ray may restart it while PostgreSQL is down
+                logger.exception("the node cannot start, and will try again")
+                if not self._address.done():
+                    self._address.set_exception(error)
+                self._stopping.wait(2)
+
+    def _serve(self, stack: ExitStack) -> None:
+        plan, monitor = self._plan, Monitor()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        listener = replace(plan.listener, host=host)
+        listener.check()
+        if plan.metrics_port is not None:
+            stack.enter_context(monitor.serving(plan.metrics_host, plan.metrics_port))
+        database = stack.enter_context(closing(Postgres(plan.dsn)))
+        members = Members(database, self._number, plan.nodes, plan.access())
+        memory, cache = MemoryBudget(plan.memory), self._new_cache(stack)
+        engine = ClusterEngine(database, Store(plan.store), cache, members, memory)
+        stack.callback(engine.close)
+
+        def beat() -> None:
+            members.beat(memory.used)
+            if not self._stopping.is_set():
+                logger.error("another process has become node %d, so this one ends", self._number)
+                os._exit(1)
+
+        async def serve() -> None:
+            async with serving(engine, listener, monitor) as address:
+                tune_process()
+                members.join(address)
+                threading.Thread(target=beat, name="nearkin-beat", daemon=True).start()
+                if not self._address.done():
+                    self._address.set_result(address)
+                await asyncio.to_thread(self._stopping.wait)
+
+        uvloop.run(serve())
+
+    def _new_cache(self, stack: ExitStack) -> Path:
+        """A directory of this process's own. Those of dead processes are removed."""
+        root = self._plan.cache or Path.home() / ".cache" / "nearkin" / "nodes"
+        make_directory(root)
+        with filelock.FileLock(root / "LOCK"):
+            for other in root.glob("node-*"):
+                with suppress(filelock.Timeout), filelock.FileLock(other / "LOCK", blocking=False):
+                    shutil.rmtree(other)
+            cache = Path(tempfile.mkdtemp(prefix="node-", dir=root))
+            stack.callback(shutil.rmtree, cache, ignore_errors=True)
+            stack.enter_context(filelock.FileLock(cache / "LOCK"))
+        return cache

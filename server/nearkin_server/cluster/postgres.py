@@ -1,0 +1,95 @@
+"""The database of a cluster."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import psycopg
+from psycopg_pool import ConnectionPool
+
+from nearkin.errors import InvalidArgument, ResourceExhausted, Unavailable
+from nearkin_server.storage.database import Execute
+
+#: A node that freezes in the middle of a write holds up other writers for at most this long.
+IDLE_SECONDS = 15
+_CONNECTIONS = 24
+
+
+class Postgres:
+    name = "PostgreSQL"
+
+    def __init__(self, dsn: str) -> None:
+        try:
+            psycopg.conninfo.conninfo_to_dict(dsn)
+        except psycopg.Error:  # the message would quote the password
+            raise InvalidArgument("the DSN is not a PostgreSQL connection string") from None
+        # Without these, a connection to a host that is gone would wait for many minutes.
+        options = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 5}
+        with self._translated():
+            psycopg.connect(dsn, connect_timeout=3).close()  # the pool would not tell the cause
+        self._pool = ConnectionPool(
+            dsn,
+            min_size=1,
+            max_size=_CONNECTIONS,
+            kwargs={"autocommit": True, **options},
+            configure=_configure,
+            timeout=3,
+            reconnect_timeout=2,  # else the pauses between its attempts grow to minutes
+            open=True,
+        )
+
+    @contextmanager
+    def transaction(self, lock: str | None = None) -> Iterator[Execute]:
+        with self._translated(), self._pool.connection() as connection, connection.transaction():
+            if lock:  # later statements see all that the lock's last holder committed
+                connection.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [lock])
+            else:
+                connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield partial(_execute, connection)
+
+    def query(self, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:
+        with self._translated(), self._pool.connection() as connection:
+            return _execute(connection, statement, *parameters)
+
+    def create_tables(self, statements: Sequence[str]) -> None:
+        with self.transaction("tables") as execute:
+            execute("CREATE SCHEMA IF NOT EXISTS nearkin")
+            for statement in statements:
+                execute(statement)
+            # Vectors do not compress, and trying to takes longer than writing them.
+            if "entries" in "".join(statements):
+                execute("ALTER TABLE entries ALTER body SET STORAGE EXTERNAL")
+
+    def reclaim(self) -> None:
+        """Its autovacuum does this."""
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.errors.DiskFull as error:
+            raise ResourceExhausted("PostgreSQL's disk is full") from error
+        except (psycopg.OperationalError, psycopg.errors.IdleInTransactionSessionTimeout) as error:
+            if hasattr(self, "_pool"):
+                self._pool.drain()  # after a restart, its other connections are dead too
+            raise Unavailable(f"PostgreSQL cannot be reached: {error}".splitlines()[0]) from None
+
+
+def _configure(connection: Any) -> None:
+    connection.execute(
+        f"""SET search_path = nearkin;
+        SET default_transaction_isolation = 'read committed';
+        SET idle_in_transaction_session_timeout = '{IDLE_SECONDS}s';
+        SELECT set_config('synchronous_commit', 'on', false)
+        WHERE current_setting('synchronous_commit') = 'off'"""
+    )
+
+
+def _execute(connection: Any, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:
+    cursor = connection.execute(statement.replace("?", "%s"), parameters, binary=True)
+    rows: Sequence[tuple[Any, ...]] = cursor.fetchall() if cursor.pgresult.nfields else []
+    return rows

@@ -1,0 +1,178 @@
+"""One node's copy of one shard, which follows a log that other nodes write to."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+from nearkin._columns import ID
+from nearkin.errors import DataLoss
+from nearkin_server.engine.apply import apply, stamped
+from nearkin_server.engine.background import Background
+from nearkin_server.engine.persistence import files_in
+from nearkin_server.engine.recall import RecallWatch
+from nearkin_server.engine.shard import Overtaken, Shard
+from nearkin_server.engine.sharding import shard_of
+from nearkin_server.engine.snapshot import Snapshot
+from nearkin_server.engine.source import Outdated
+from nearkin_server.engine.status import Status, status_of
+from nearkin_server.engine.upkeep import Upkeep
+from nearkin_server.storage.entries import Entry
+from nearkin_server.storage.log import Log, Manifest, Trimmed
+from nearkin_server.storage.shared import SharedFiles
+
+
+class _Kept:
+    """Snapshots by position: at most so many, for so long after their last use."""
+
+    def __init__(self, count: int, seconds: float) -> None:
+        self._count, self._seconds = count, seconds
+        self._snapshots = OrderedDict[int, tuple[float, Snapshot]]()
+        self._lock = threading.Lock()
+
+    def get(self, position: int) -> Snapshot | None:
+        return self._snapshots.get(position, (0, None))[1]
+
+    def add(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            self._snapshots[snapshot.head.position] = time.monotonic() + self._seconds, snapshot
+            self._snapshots.move_to_end(snapshot.head.position)
+        self.expire()
+
+    def expire(self) -> None:
+        with self._lock:
+            while (kept := self._snapshots) and (
+                len(kept) > self._count or next(iter(kept.values()))[0] < time.monotonic()
+            ):
+                kept.popitem(last=False)
+
+
+class Replica(Shard):
+    """One replica leads: it merges, indexes and checkpoints, and the others load what it made.
+
+    Two that both think they lead do no harm. Only one can replace the manifest that they began
+    from, and the other starts again from the new one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        log: Log,
+        files: SharedFiles,
+        number: int,
+        background: Background,
+        leads: Callable[[], bool],
+    ) -> None:
+        self._files, self._background, self._leads = files, background, leads
+        self._recent, self._lasting = _Kept(128, 5), _Kept(16, 300)
+        self._watch = RecallWatch()
+        self._is_astray = False
+        super().__init__(log, files, self._watch, number)
+        self._upkeep = Upkeep(name, self, self._watch, background)
+        background.add(self._upkeep)
+
+    @property
+    def leads(self) -> bool:
+        return self._leads()
+
+    def at(self, position: int, lasting: bool = False) -> Snapshot:
+        if self.snapshot.head.position < position:
+            self.follow(position)
+        snapshot: Snapshot | None = self.snapshot
+        if snapshot and snapshot.head.position != position:
+            snapshot = self._recent.get(position) or self._lasting.get(position)
+        if snapshot is None:
+            raise Outdated(f"shard {self.number} has moved on from position {position}")
+        if lasting:
+            self._lasting.add(snapshot)
+        return snapshot
+
+    def follow(self, position: int, version: int = 0) -> None:
+        """Come up to a position of the log, and to a version of the manifest."""
+        self._recent.expire()
+        self._lasting.expire()
+        if version > self.manifest.version and self._checkpointing.acquire(blocking=False):
+            try:  # the version may be that of a checkpoint of ours, which has just ended
+                if version > self.manifest.version:
+                    self._open()
+            finally:
+                self._checkpointing.release()
+        try:
+            self._replay(position)
+        except Trimmed:
+            self._open()
+            self.follow(position)
+
+    def status(self) -> Status:
+        return status_of(self, self._watch, self._upkeep.error)
+
+    def tend(self, position: int, optimize: bool, start: bool, seconds: float) -> bool:
+        self.follow(position, self.log.manifest(self.number).version)
+        if optimize and self.leads:
+            return self._upkeep.optimize(start, seconds)
+        # Nothing wakes a follower that waits, so it is asked again soon.
+        return self._upkeep.wait_until_indexed(
+            position, seconds if self.leads else min(seconds, 0.05)
+        )
+
+    def close(self) -> None:
+        self._background.remove(self._upkeep)
+        self._upkeep.close()
+
+    def sweep(self) -> None:
+        with self._checkpointing:  # downloads are not swept while they are loaded
+            super().sweep()
+
+    def _replay(self, position: int) -> None:
+        with self.lock:
+            for entry in self.log.entries(self.snapshot.head.position, position):
+                self._apply(entry)
+
+    def _own(self, entry: Entry) -> Entry:
+        batch = stamped(entry)
+        owners = shard_of(batch.columns[ID], entry.head.schema.settings.shards)
+        return entry._replace(batch=batch.take(owners == self.number))
+
+    def _apply(self, entry: Entry) -> None:
+        self._recent.add(self.snapshot)
+        super()._apply(self._own(entry))
+
+    def _open(self) -> None:
+        """Start again from the latest manifest. Reads go on while its files are fetched."""
+        with self._checkpointing:
+            while True:
+                manifest = self.log.manifest(self.number)
+                try:
+                    self._adopt(manifest)
+                    break
+                except (DataLoss, Trimmed):
+                    if self.log.manifest(self.number).version == manifest.version:
+                        raise
+            self.sweep()
+
+    def _adopt(self, manifest: Manifest) -> None:
+        self._is_astray = True
+        segments = self.store.load(manifest.segments, self.snapshot.segments)
+        saved = snapshot = Snapshot(manifest.head, segments, self._watch)
+        with self.lock:
+            for entry in self.log.entries(manifest.head.position, self.snapshot.head.position):
+                snapshot = apply(snapshot, self._own(entry), self.claimed)
+            self._recent.add(self.snapshot)
+            self.manifest, self.saved, self.snapshot = manifest, saved, snapshot
+            self.logged_bytes, self._is_astray = 0, False
+
+    def _save(self, snapshot: Snapshot) -> None:
+        # Listed first: only a node that starts from the new manifest can add a file that counts.
+        before = self._files.shared_names()
+        try:
+            if self._is_astray:
+                raise Overtaken
+            super()._save(snapshot)
+        except Overtaken:
+            self._open()
+        else:
+            self._files.remove_shared(before - {f.name for f in files_in(self.manifest.segments)})
+
+    def _doubt(self, manifest: Manifest) -> None:
+        """Files that this one names may be removed by whoever replaced the manifest."""
+        self._is_astray = True

@@ -1,0 +1,116 @@
+"""Splitting rows over shards, and reading the shards as one collection."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import xxhash
+
+from nearkin._columns import Column, concatenate
+from nearkin._schema import Batch
+from nearkin._vectors import Matrix
+from nearkin_server.engine.cells import scrambled
+from nearkin_server.engine.snapshot import classes_of
+from nearkin_server.engine.source import STAMP, Classes, Neighbors, Scope, Source
+from nearkin_server.index.vectors import Ints, Mask, Queries, smallest_at
+from nearkin_server.storage.arrow import to_arrow
+from nearkin_server.storage.entries import Head
+
+T = TypeVar("T")
+
+# What one message to a shard carries at most.
+_QUERY_BYTES = 16 << 20
+
+
+def shard_of(ids: Column, shards: int) -> Ints:
+    """Stored data depends on this, so it must never change."""
+    if ids.type == "string":
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, ids.values))
+        return (np.fromiter(hashes, np.uint64, ids.size) % np.uint64(shards)).astype(np.int64)
+    return scrambled(ids.values.astype(np.int64)) % shards
+
+
+class Scatter(Protocol):
+    def __call__(self, shards: Sequence[int], read: Callable[[int, Source], T], /) -> list[T]:
+        """Run a read on one replica of each of these shards. If one has none, it fails."""
+
+
+class Shards:
+    """A `Source` over all the shards of a collection, at one position of its log."""
+
+    def __init__(
+        self, head: Head, scatter: Scatter, classes: dict[str, tuple[int, Classes]]
+    ) -> None:
+        """`classes` keeps, between sources, those of each column with their position."""
+        self.head = head
+        self._scatter = scatter
+        self._all = range(head.schema.settings.shards)
+        self._classes = classes
+
+    def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
+        step = max(_QUERY_BYTES // max(queries.values[:1].nbytes, 1), 1)
+        if queries.size > step:
+            pieces = (queries.take(slice(n, n + step)) for n in range(0, queries.size, step))
+            return Neighbors.join([self.neighbours(piece, k, scope, names) for piece in pieces])
+        parts = self._scatter(
+            self._all, lambda _, shard: shard.neighbours(queries, k, scope, [*names, STAMP])
+        )
+        found = Neighbors.join(parts)
+        starts = np.cumsum([0, *(len(part.distances) for part in parts)])
+        places = np.hstack(
+            [
+                np.arange(starts[n], starts[n + 1]).reshape(p.table.shape)
+                for n, p in enumerate(parts)
+            ]
+        )
+        k = min(k, places.shape[1])
+        if places.size:
+            stamps = found.columns[STAMP].values
+            places = places.take(smallest_at(stamps.take(places), found.distances.take(places), k))
+        wanted = found._replace(columns={name: found.columns[name] for name in names})
+        return wanted.take(np.full(queries.size, k), places.ravel())
+
+    def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
+        owners = shard_of(ids, len(self._all))
+        shards = np.unique(owners).tolist() or [0]
+        parts = self._scatter(
+            shards, lambda n, shard: shard.get(ids.take(owners == n), names, vectors)
+        )
+        places = np.argsort(owners, kind="stable")[np.concatenate([found for found, _ in parts])]
+        found = np.bincount(places, minlength=ids.size) > 0
+        return found, stacked([rows for _, rows in parts]).take(places.argsort())
+
+    def scan(
+        self,
+        order: str,
+        after: int,
+        limit: int,
+        scope: Scope,
+        names: Sequence[str],
+        vectors: bool = False,
+    ) -> Batch:
+        rows = stacked(
+            self._scatter(
+                self._all, lambda _, s: s.scan(order, after, limit, scope, names, vectors)
+            )
+        )
+        return rows.take(rows.columns[order].values.argsort()[:limit])
+
+    def count(self, scope: Scope) -> int:
+        return sum(self._scatter(self._all, lambda _, shard: shard.count(scope)))
+
+    def classes(self, name: str) -> Classes:
+        position, classes = self._classes.get(name, (-1, None))
+        if classes is None or position != self.head.position:
+            parts = self._scatter(self._all, lambda _, shard: shard.classes(name))
+            classes = classes_of([to_arrow(part.labels) for part in parts])
+            self._classes[name] = self.head.position, classes
+        return classes
+
+
+def stacked(parts: Sequence[Batch]) -> Batch:
+    columns = {
+        name: concatenate([part.columns[name] for part in parts]) for name in parts[0].columns
+    }
+    matrices: list[Any] = [part.matrix.values for part in parts if part.matrix]
+    return Batch(columns, Matrix(np.concatenate(matrices)) if matrices else None)

@@ -1,0 +1,91 @@
+"""A shard's files in a directory or bucket that all nodes share, with copies on the local disk."""
+
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow.fs
+
+from nearkin.errors import DataLoss, InvalidArgument, Unavailable
+from nearkin_server.storage import files
+from nearkin_server.storage.files import File, Files
+
+_CHUNK = 8 << 20
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        try:
+            self.system, self.root = pyarrow.fs.FileSystem.from_uri(url)
+        except (ValueError, OSError):  # the message would quote the URL, and any key in it
+            raise InvalidArgument("the store must be an absolute path or an s3:// URL") from None
+        self.is_local = isinstance(self.system, pyarrow.fs.LocalFileSystem)
+
+    def put(self, name: str, source: Any) -> None:
+        path = f"{self.root}/{name}"
+        with self._reaching():
+            if not self.is_local:
+                with self.system.open_output_stream(path, compression=None) as target:
+                    shutil.copyfileobj(source, target, _CHUNK)
+                return
+            files.make_directory(Path(path).parent)
+            with files.replacing(Path(path)) as target:
+                shutil.copyfileobj(source, target, _CHUNK)
+
+    def get(self, name: str, path: Path) -> None:
+        with self._reaching():
+            try:
+                source = self.system.open_input_stream(f"{self.root}/{name}", compression=None)
+            except FileNotFoundError:
+                raise DataLoss(f"{self.root}/{name} is missing") from None
+            with source, files.replacing(path) as target:
+                shutil.copyfileobj(source, target, _CHUNK)
+
+    def names(self, folder: str) -> set[str]:
+        selector = pyarrow.fs.FileSelector(f"{self.root}/{folder}", allow_not_found=True)
+        with self._reaching():
+            return {info.base_name for info in self.system.get_file_info(selector)}
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self._reaching(), suppress(FileNotFoundError):
+                self.system.delete_file(f"{self.root}/{name}")
+
+    def remove_folder(self, folder: str) -> None:
+        with suppress(OSError):  # other nodes are removing it too
+            self.system.delete_dir(f"{self.root}/{folder}")
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(f"the shared store cannot be used: {error}") from None
+
+
+class SharedFiles(Files):
+    """`names` and `remove` concern the local copies."""
+
+    def __init__(self, directory: Path, store: Store, folder: str) -> None:
+        super().__init__(directory)
+        files.make_directory(directory)
+        self._store, self._folder = store, folder
+
+    def secure(self, files: Collection[File]) -> None:
+        for file in files:
+            with self.path(file).open("rb") as source:
+                self._store.put(f"{self._folder}/{file.name}", source)
+
+    def path(self, file: File) -> Path:
+        path = super().path(file)
+        if not path.exists():
+            self._store.get(f"{self._folder}/{file.name}", path)
+        return path
+
+    def shared_names(self) -> set[str]:
+        return self._store.names(self._folder)
+
+    def remove_shared(self, names: Iterable[str]) -> None:
+        self._store.remove(f"{self._folder}/{name}" for name in names)
