@@ -121,14 +121,14 @@ def test_many_classes_and_a_split_batch(create):
     ("call", "options", "message"),
     [
         ("classify", {"vote": "weighted"}, "softmax"),
-        ("classify", {"vote": "mean"}, "for regress"),
+        ("classify", {"vote": "mean"}, "not for classify"),
         ("classify", {"vote": "best"}, "one of"),
         ("classify", {"temperature": 1}, "is for"),
         ("classify", {"vote": "softmax", "temperature": 0}, "above 0"),
         ("classify", {"target": "tags"}, "lists"),
         ("classify", {"target": "nope"}, "no field"),
         ("regress", {}, "needs numbers"),
-        ("regress", {"vote": "majority"}, "for classify"),
+        ("regress", {"vote": "majority", "target": "id"}, "not for regress"),
     ],
 )
 def test_votes_that_make_no_sense(create, call, options, message):

@@ -1,5 +1,7 @@
 """The command's entry point. Commands import what they need as they run, so that help is quick."""
 
+from io import TextIOWrapper
+from typing import cast
 import sys
 import warnings
 
@@ -41,6 +43,7 @@ app.add_typer(cluster.app, name="cluster")
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
     try:
         app(prog_name="nearkin")

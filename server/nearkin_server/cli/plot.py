@@ -58,7 +58,7 @@ def _scores(axes: Any, report: nearkin.Evaluation, name: str) -> None:
     axes.plot(report.k, peak, "k*", markersize=11, label=f"best: k={report.k}, {report.vote}")
     score = "accuracy" if report.task == "classify" else "R²"
     axes.set(xlabel="k", ylabel=score, title=f"{name}: leave-one-out {score}")
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=4, frameon=False)
 
 
 def _confusion(axes: Any, report: nearkin.Evaluation, shown: NDArray[Any]) -> None:

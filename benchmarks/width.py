@@ -1,0 +1,249 @@
+"""Every operation through every interface, beside a baseline in plain NumPy, Faiss or SQLite.
+
+The cases between them cover both sizes, both kinds of id, every metric, 8 and 1,536 dimensions,
+and 10 and 100,000 classes. Times are medians, in milliseconds.
+"""
+
+from itertools import count
+from scipy.stats import mode
+import argparse
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import faiss
+import grpc
+import numpy as np
+import pandas as pd
+
+import nearkin
+from benchmarks.common import print_table, seconds, served
+from benchmarks.datasets import clustered
+from nearkin import col
+from nearkin._transport.common import RESPONSES, path
+from nearkin_server.cli.launch import COMMAND
+from nearkin_server.index.kinds import FAISS_METRICS
+from tests.support import Awaiting
+
+
+class Case(NamedTuple):
+    rows: int
+    dim: int
+    metric: str
+    text_ids: bool
+    classes: int
+
+
+CASES = {
+    "small": Case(1000, 8, "l2", False, 10),
+    "small-wide": Case(1000, 1536, "l1", True, 10),
+    "large": Case(1_000_000, 8, "cosine", True, 100_000),
+    "large-dot": Case(1_000_000, 8, "dot", False, 10),
+    "wide": Case(100_000, 1536, "l2", False, 100_000),
+}
+
+
+class Data:
+    def __init__(self, case):
+        vectors, _ = clustered(case.rows + 1000, case.dim, min(case.dim, 48))
+        self.rows, self.queries = vectors[1000:], vectors[:1000]
+        numbers = np.arange(case.rows)
+        self.ids = np.char.add("item-", numbers.astype(str)) if case.text_ids else numbers
+        self.labels = np.random.default_rng(0).integers(case.classes, size=case.rows)
+        self.prices = numbers % 100
+        self.some = np.random.default_rng(1).permutation(case.rows)[:1000]
+
+
+class Plain:
+    """Unary calls on a bare channel, as another language makes them."""
+
+    def __init__(self, address):
+        self._channel = grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+        self.close = self._channel.close
+
+    def call(self, rpc):
+        reply = self._channel.unary_unary(path(rpc.method))(rpc.request.SerializeToString())
+        return RESPONSES[rpc.method].FromString(reply)
+
+
+def operations(shop, data):
+    one, many, ids, cheap = data.queries[0], data.queries, data.ids[data.some], col("price") < 10
+    rows, labels = data.rows[data.some], data.labels[data.some]
+    return {
+        "get 1": lambda: shop.get(ids[:1]),
+        "get 1,000": lambda: shop.get(ids),
+        "count, filtered": lambda: shop.count(cheap),
+        "scan all": lambda: sum(map(len, shop.scan())),
+        "search 1": lambda: shop.search(one).ids,
+        "search 1,000": lambda: shop.search(many).ids,
+        "search 1, exact": lambda: shop.search(one, exact=True).ids,
+        "search 1, filtered": lambda: shop.search(one, where=cheap).ids,
+        "search 1,000, filtered": lambda: shop.search(many, where=cheap).ids,
+        "within 1": lambda: shop.within(one, 0.01, limit=100).ids,
+        "similar 1": lambda: shop.similar(ids[:1]).ids,
+        "recommend": lambda: shop.recommend(ids[:20], exclude=ids[:500], group_by="price").ids,
+        "classify 1": lambda: shop.classify(one).labels,
+        "classify 1,000": lambda: shop.classify(many, vote="softmax").labels,
+        "regress 1,000": lambda: shop.regress(many).values,
+        "evaluate": shop.evaluate,
+        "audit, filtered": lambda: shop.audit(where=col("price") < 2),
+        "update 1": lambda: shop.update(ids[:1], labels=labels[:1]),
+        "update 1,000": lambda: shop.update(ids, labels=labels),
+        "upsert 1": lambda: shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
+        "upsert 1,000": lambda: shop.upsert(ids, rows, labels=labels),
+        "delete 1, upsert 1": lambda: (shop.delete(ids[:1]), shop.upsert(ids[:1], rows[:1], labels=labels[:1])),
+    }
+
+
+def baselines(case, data, folder):
+    """Rows in a durable SQLite table, and exact search with a flat Faiss index."""
+    rows = data.rows.copy()
+    if case.metric == "cosine":
+        faiss.normalize_L2(rows)
+    index = faiss.IndexFlat(case.dim, FAISS_METRICS[case.metric])
+    index.add(rows)
+    table = sqlite3.connect(folder / "baseline.sqlite")
+    table.executescript(
+        "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;"
+        "CREATE TABLE t (id PRIMARY KEY, label, price, vector)"
+    )
+
+    def write(statement, parameters):
+        with table:
+            table.executemany(statement, parameters)
+
+    def upsert(some):
+        cells = (column[some].tolist() for column in (data.ids, data.labels, data.prices))
+        write("REPLACE INTO t VALUES (?, ?, ?, ?)", zip(*cells, map(bytes, rows[some]), strict=True))
+
+    def read(clause="", values=()):
+        found = table.execute(f"SELECT * FROM t {clause}", values).fetchall()
+        return np.frombuffer(b"".join(row[3] for row in found), np.float32)
+
+    def nearest(queries, k=10):
+        return index.search(queries, k)[1]
+
+    def filtered(queries):
+        return faiss.knn(queries, rows[data.prices < 10], 10, index.metric_type)
+
+    def vote(queries):
+        return mode(data.labels[nearest(queries, 5)], axis=1)
+
+    upsert(slice(None))
+    one, many, some = data.queries[:1], data.queries, data.some
+    ids, update = data.ids[some].tolist(), "UPDATE t SET label = ? WHERE id = ?"
+    versions = count()  # SQLite does not sync a write that changes nothing
+    return {
+        "get 1": lambda: read("WHERE id = ?", ids[:1]),
+        "get 1,000": lambda: read(f"WHERE id IN ({','.join('?' * 1000)})", ids),
+        "count, filtered": lambda: np.count_nonzero(data.prices < 10),
+        "scan all": read,
+        "search 1": lambda: nearest(one),
+        "search 1,000": lambda: nearest(many),
+        "search 1, exact": lambda: nearest(one),
+        "search 1, filtered": lambda: filtered(one),
+        "search 1,000, filtered": lambda: filtered(many),
+        "within 1": lambda: nearest(one, 100),
+        "similar 1": lambda: nearest(rows[:1], 11),
+        "recommend": lambda: nearest(rows[some[:20]].mean(axis=0)[None], 540),
+        "classify 1": lambda: vote(one),
+        "classify 1,000": lambda: vote(many),
+        "regress 1,000": lambda: data.labels[nearest(many, 5)].mean(axis=1),
+        "update 1": lambda: write(update, [(next(versions), ids[0])]),
+        "update 1,000": lambda: write(update, zip(versions, ids, strict=False)),
+        "upsert 1": lambda: upsert(some[:1]),
+        "upsert 1,000": lambda: upsert(some),
+        "delete 1, upsert 1": lambda: (write("DELETE FROM t WHERE id = ?", [ids[:1]]), upsert(some[:1])),
+    }
+
+
+def milliseconds(work):
+    times = [seconds(work)]
+    while len(times) < 200 and sum(times) < 0.4:
+        times.append(seconds(work))
+    return f"{np.median(times[1:] or times) * 1e3:,.2f}"
+
+
+def load(db, case, data):
+    shop = db.create_collection("shop", case.dim, metric=case.metric)
+    shop.upsert(data.ids, data.rows, labels=data.labels, metadata={"price": data.prices})
+    shop.wait_until_indexed()
+    return shop
+
+
+def commands(address, data, folder):
+    def run(*arguments):
+        command = [*COMMAND, *map(str, arguments), "--server", address]
+        return milliseconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+
+    np.save(folder / "queries.npy", data.queries)
+    queries, rows, shop = folder / "queries.npy", folder / "rows.parquet", ["-c", "shop"]
+    return {
+        "search 1": run("search", "--vector", ",".join(map(str, data.queries[0])), *shop),
+        "search 1,000": run("search", queries, *shop),
+        "classify 1,000": run("classify", queries, *shop),
+        "export": run("export", rows, "--force", *shop),
+        "backup": run("backup", folder / "backup", "--force", *shop),
+        "import": run("import", rows, "-c", "imported", "--id", "id", "--index", "flat"),
+    }
+
+
+def measure(name, case):
+    data = Data(case)
+    with tempfile.TemporaryDirectory() as root, served() as (server, db), nearkin.open() as local:
+        plain = nearkin.Client()
+        plain._transport = Plain(server.address)
+        loads = {}
+        for title, client in (("in-process", local), ("sync", db)):
+            loads[title] = f"{seconds(lambda: load(client, case, data)) * 1e3:,.0f}"  # noqa: B023
+        awaited = Awaiting.connect(server.address)
+        clients = {"in-process": local, "sync": db, "async": awaited, "plain gRPC": plain}
+        works = {title: operations(own.collection("shop"), data) for title, own in clients.items()}
+        table = {"load": loads}
+        for operation in works["sync"]:
+            table[operation] = {title: milliseconds(own[operation]) for title, own in works.items()}
+        for operation, figure in commands(server.address, data, Path(root)).items():
+            table.setdefault(operation, {})["command"] = figure
+        awaited.close()
+        server.stop()
+        local.close()
+        table["import"]["baseline"] = milliseconds(lambda: pd.read_parquet(Path(root, "rows.parquet")))
+        for operation, work in baselines(case, data, Path(root)).items():
+            table[operation]["baseline"] = milliseconds(work)
+    titles = [*clients, "command", "baseline"]
+    print(f"\n{name}: {case}")
+    print_table(["ms", *titles], ([o, *(own.get(t, "") for t in titles)] for o, own in table.items()))
+
+
+def start_up():
+    def run(*command):
+        return milliseconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+
+    def serve():
+        with served() as (_, db):
+            db.list_collections()
+
+    rows = [
+        ["import nearkin", run(sys.executable, "-c", "import nearkin")],
+        ["import numpy, grpc", run(sys.executable, "-c", "import numpy, grpc")],
+        ["nearkin --help", run(*COMMAND, "--help")],
+        ["nearkin serve, and a stop", milliseconds(serve)],
+    ]
+    print_table(["start-up", "ms"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    start_up()
+    for name in parser.parse_args().cases:
+        measure(name, CASES[name])
+
+
+if __name__ == "__main__":
+    main()
