@@ -113,7 +113,7 @@ class Dispatcher:
         finally:
             waiting, self._waiting, self._gathering = self._waiting, [], None
             gathering.set()
-            self._dispatch(waiting)
+            self.dispatch(waiting)
 
     async def _gather_arrivals(self) -> None:
         """grpcio hands over one unary call in each few turns of the loop, however many wait.
@@ -129,7 +129,8 @@ class Dispatcher:
         else:  # any call that is still arriving is a long upload, or was cancelled
             self._crowd, self.arriving = len(self._waiting), 0
 
-    def _dispatch(self, waiting: list[Call]) -> None:
+    def dispatch(self, waiting: Sequence[Call]) -> None:
+        """As `submit`, for calls that no others could join."""
         groups: dict[Hashable, list[Call]] = {}
         for call in waiting:
             if not call.method.may_be_quick or len(call.payload) > _SMALL_BYTES:

@@ -97,7 +97,7 @@ class Service(grpc.GenericRpcHandler):
         try:
             self._keys.check(context)
             while not self._ending and (data := await context.read()) is not grpc.aio.EOF:
-                await stream.answer(data)
+                await stream.answer(data, alone=len(self._streams) == 1)
             await stream.finish()
         except NearkinError as error:
             await self._refuse("Exchange", context, error)
@@ -118,7 +118,7 @@ class _Stream:
         self._ready: list[tuple[int, Call]] = []
         self._sender: asyncio.Task[None] | None = None
 
-    async def answer(self, data: bytes) -> None:
+    async def answer(self, data: bytes, alone: bool) -> None:
         entries = parse(pb.ExchangeRequest, data).calls
         limits.check("the number of calls in a message", len(entries), limits.STREAM_CALLS)
         calls, quick, response = [], [], pb.ExchangeResponse(prompt=True)
@@ -131,7 +131,10 @@ class _Stream:
                 calls.append(
                     (entry.id, Call(method, entry.request, wire.optional(entry, "timeout")))
                 )
-        await self._dispatcher.submit([call for _, call in calls])
+        if alone:
+            self._dispatcher.dispatch([call for _, call in calls])
+        else:
+            await self._dispatcher.submit([call for _, call in calls])
         for id, call in calls:
             if call.later:
                 self._slow[call] = id
