@@ -8,7 +8,16 @@ import numpy as np
 import psutil
 
 from benchmarks import datasets
-from benchmarks.common import Truth, in_turn, latencies, loaded, print_table, seconds, served, spread
+from benchmarks.common import (
+    Truth,
+    in_turn,
+    latencies,
+    loaded,
+    print_table,
+    seconds,
+    served,
+    spread,
+)
 from tests.cluster import rig
 
 
@@ -41,14 +50,12 @@ def main():
                 lambda own: np.median(latencies(own.search, data.queries[:300])),
             )
         )
-        print_table(
-            ["", "recall", "batch, queries/s", "one query, p50 µs", "load, s"],
-            [
-                [name, f"{truth.recall(own.search(data.queries).ids, 10):.3f}"]
-                + [spread(batch[name]), spread(single_query[name]), f"{loads[name]:.1f}"]
-                for name, own in collections.items()
-            ],
-        )
+        rows = []
+        for name, own in collections.items():
+            recall = truth.recall(own.search(data.queries).ids, 10)
+            speeds = spread(batch[name]), spread(single_query[name])
+            rows.append([name, f"{recall:.3f}", *speeds, f"{loads[name]:.1f}"])
+        print_table(["", "recall", "batch, queries/s", "one query, p50 µs", "load, s"], rows)
         grown = (memory(pids) - before).round()
         names = ["one node", "first of two", "second of two"]
         rows = [[name, *own] for name, own in zip(names, grown, strict=True)]

@@ -60,7 +60,9 @@ def main():
     parser.add_argument("times", nargs="*", type=int, default=[1, 10])
     data = datasets.load("sift")
     with tempfile.TemporaryDirectory() as root:
-        empty = min(first_answer(Path(root, "0"), nearkin.Client.list_collections) for _ in range(3))
+        empty = min(
+            first_answer(Path(root, "0"), nearkin.Client.list_collections) for _ in range(3)
+        )
         print(f"An empty server answers after {empty:.2f} s.")
         header = ["rows", "raw MB", "load, s", "µs a row", "memory, MB", "bytes a row"]
         rows = (measure(Path(root, str(n)), data, n) for n in parser.parse_args().times)

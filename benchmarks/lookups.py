@@ -58,7 +58,10 @@ def echo(port, ready):
             await context.write(bytes(300))
 
     async def serve():
-        server, handlers = grpc.aio.server(), {"Echo": grpc.stream_stream_rpc_method_handler(answer)}
+        server, handlers = (
+            grpc.aio.server(),
+            {"Echo": grpc.stream_stream_rpc_method_handler(answer)},
+        )
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("bare", handlers)])
         server.add_insecure_port(f"127.0.0.1:{port}")
         await server.start()
@@ -74,7 +77,10 @@ async def floor(address, queries):
     bare = context.Process(target=echo, args=(port, ready := context.Event()), daemon=True)
     bare.start()
     ready.wait()
-    async with nearkin.AsyncClient(address) as db, grpc.aio.insecure_channel(f"127.0.0.1:{port}") as link:
+    async with (
+        nearkin.AsyncClient(address) as db,
+        grpc.aio.insecure_channel(f"127.0.0.1:{port}") as link,
+    ):
         stream, shop, times = link.stream_stream("/bare/Echo")(), db.collection("wordnet"), [[], []]
 
         async def bounce(query):
@@ -89,7 +95,7 @@ async def floor(address, queries):
                     own.append((time.perf_counter() - start) * 1e6)
     bare.terminate()
     empty, search = np.median(times, axis=1)
-    print(f"\nA search takes {search:.0f} µs and a bare echo {empty:.0f}: {1 - empty / search:.0%} is ours.")
+    print(f"\nA search: {search:.0f} µs. An echo: {empty:.0f} µs. Ours: {1 - empty / search:.0%}.")
 
 
 def rewrite(address, seconds):
@@ -120,7 +126,10 @@ def churn(address, shop, data):
         busy.append(one_round())
     assert writer.exitcode == 0
     recall = min(truth.recall(ids, 10) for ids in found)
-    rows = [[name, *np.percentile(times, [50, 99]).round()] for name, times in (("idle", idle), ("1,000 rows/s", busy))]
+    rows = [
+        [name, *np.percentile(times, [50, 99]).round()]
+        for name, times in (("idle", idle), ("1,000 rows/s", busy))
+    ]
     print_table(["", "p50 µs", "p99 µs"], rows)
     print(f"The lowest recall of a round was {recall:.3f}.")
 

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import multiprocessing
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -84,13 +83,15 @@ async def overload(address, shop):
         rate, calls, start = 200 / (time.monotonic() - start), [], time.monotonic()
         outcomes.clear()
         while (elapsed := time.monotonic() - start) < 10:
-            calls += [asyncio.create_task(call()) for _ in range(int(10 * rate * elapsed) - len(calls))]
+            calls += [
+                asyncio.create_task(call()) for _ in range(int(10 * rate * elapsed) - len(calls))
+            ]
             await asyncio.sleep(0.005)
         first = await asyncio.to_thread(seconds, lambda: shop.count())
         await asyncio.gather(*calls)
     drained = time.monotonic() - start - 10
     print(f"\nIt serves {rate:.0f} calls/s. Offered ten times that for 10 s: {dict(outcomes)}.")
-    print(f"Afterwards a quick call took {first * 1e3:.0f} ms, and the queue emptied in {drained:.1f} s.")
+    print(f"Then a call took {first * 1e3:.0f} ms, and the queue emptied in {drained:.1f} s.")
 
 
 def main():

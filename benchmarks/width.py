@@ -4,15 +4,12 @@ The cases between them cover both sizes, both kinds of id, every metric, 8 and 1
 and 10 and 100,000 classes. Times are medians, in milliseconds.
 """
 
-from itertools import count
-from scipy.stats import mode
 import argparse
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
-from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +17,7 @@ import faiss
 import grpc
 import numpy as np
 import pandas as pd
+from scipy.stats import mode
 
 import nearkin
 from benchmarks.common import print_table, seconds, served
@@ -96,7 +94,10 @@ def operations(shop, data):
         "update 1,000": lambda: shop.update(ids, labels=labels),
         "upsert 1": lambda: shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
         "upsert 1,000": lambda: shop.upsert(ids, rows, labels=labels),
-        "delete 1, upsert 1": lambda: (shop.delete(ids[:1]), shop.upsert(ids[:1], rows[:1], labels=labels[:1])),
+        "delete 1, upsert 1": lambda: (
+            shop.delete(ids[:1]),
+            shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
+        ),
     }
 
 
@@ -119,7 +120,9 @@ def baselines(case, data, folder):
 
     def upsert(some):
         cells = (column[some].tolist() for column in (data.ids, data.labels, data.prices))
-        write("REPLACE INTO t VALUES (?, ?, ?, ?)", zip(*cells, map(bytes, rows[some]), strict=True))
+        write(
+            "REPLACE INTO t VALUES (?, ?, ?, ?)", zip(*cells, map(bytes, rows[some]), strict=True)
+        )
 
     def read(clause="", values=()):
         found = table.execute(f"SELECT * FROM t {clause}", values).fetchall()
@@ -158,7 +161,10 @@ def baselines(case, data, folder):
         "update 1,000": lambda: write(update, zip(versions, ids, strict=False)),
         "upsert 1": lambda: upsert(some[:1]),
         "upsert 1,000": lambda: upsert(some),
-        "delete 1, upsert 1": lambda: (write("DELETE FROM t WHERE id = ?", [ids[:1]]), upsert(some[:1])),
+        "delete 1, upsert 1": lambda: (
+            write("DELETE FROM t WHERE id = ?", [ids[:1]]),
+            upsert(some[:1]),
+        ),
     }
 
 
@@ -212,12 +218,16 @@ def measure(name, case):
         awaited.close()
         server.stop()
         local.close()
-        table["import"]["baseline"] = milliseconds(lambda: pd.read_parquet(Path(root, "rows.parquet")))
+        table["import"]["baseline"] = milliseconds(
+            lambda: pd.read_parquet(Path(root, "rows.parquet"))
+        )
         for operation, work in baselines(case, data, Path(root)).items():
             table[operation]["baseline"] = milliseconds(work)
     titles = [*clients, "command", "baseline"]
     print(f"\n{name}: {case}")
-    print_table(["ms", *titles], ([o, *(own.get(t, "") for t in titles)] for o, own in table.items()))
+    print_table(
+        ["ms", *titles], ([o, *(own.get(t, "") for t in titles)] for o, own in table.items())
+    )
 
 
 def start_up():

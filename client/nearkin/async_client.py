@@ -1,11 +1,12 @@
 """The asyncio client. Its methods are those of the blocking one, awaited."""
 
+import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
-from nearkin._operations.base import Handle, KnownClasses, Operation
+from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts, Rpc
 from nearkin._transport.asynchronous import AsyncNetwork
 from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.errors import NearkinError
@@ -26,7 +27,8 @@ def _awaited(
             rpc = next(steps)
             while True:
                 try:
-                    response = await self._transport.call(rpc)
+                    call = self._transport.call
+                    response = await (_in_parts(call, rpc) if isinstance(rpc, list) else call(rpc))
                 except NearkinError as error:
                     rpc = steps.throw(error)
                 else:
@@ -35,6 +37,21 @@ def _awaited(
             return cast(R, done.value)
 
     return method
+
+
+async def _in_parts(call: Callable[[Rpc], Awaitable[Any]], parts: Parts) -> list[Any]:
+    turns = asyncio.Semaphore(PARTS_AT_ONCE)
+
+    async def send(part: Callable[[], Rpc]) -> Any:
+        async with turns:
+            return await call(part())
+
+    tasks = [asyncio.create_task(send(part)) for part in parts]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _returns_handle(

@@ -3,10 +3,11 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
-from nearkin._operations.base import Handle, KnownClasses, Operation
+from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts, Rpc
 from nearkin._transport.blocking import Network, Transport
 from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.errors import FailedPrecondition, NearkinError
@@ -27,7 +28,8 @@ def _blocking(
             rpc = next(steps)
             while True:
                 try:
-                    response = self._transport.call(rpc)
+                    call = self._transport.call
+                    response = _in_parts(call, rpc) if isinstance(rpc, list) else call(rpc)
                 except NearkinError as error:
                     rpc = steps.throw(error)
                 else:
@@ -36,6 +38,11 @@ def _blocking(
             return cast(R, done.value)
 
     return method
+
+
+def _in_parts(call: Callable[[Rpc], Any], parts: Parts) -> list[Any]:
+    with ThreadPoolExecutor(PARTS_AT_ONCE, "nearkin-part") as pool:
+        return list(pool.map(lambda part: call(part()), parts))
 
 
 def _returns_handle(

@@ -2,7 +2,7 @@
 
 import operator
 import uuid
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,8 +25,13 @@ class Rpc(NamedTuple):
     small: bool = False
 
 
+#: The parts of a large read, each built when its turn comes. A few are under way at once, so
+#: that the server searches one while another is encoded and sent.
+Parts = list[Callable[[], Rpc]]
+PARTS_AT_ONCE = 3
+
 Result = TypeVar("Result")
-Operation = Generator[Rpc, Any, Result]
+Operation = Generator[Rpc | Parts, Any, Result]
 #: A digest and the classes that it stands for, by collection and target.
 KnownClasses = dict[tuple[str, str], tuple[str, NDArray[Any]]]
 

@@ -1,6 +1,7 @@
 """What searches and votes share: their options, splitting a batch, and reading neighbours."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from nearkin.v1 import data_pb2, search_pb2
 _QUERIES = 16_384
 _NEIGHBORS = 500_000
 _SMALL_NEIGHBORS = 4096
+# Below this, a batch gains nothing from being sent in parts.
+_PART_BYTES = 4 << 20
 
 
 class Exclusion(NamedTuple):
@@ -75,10 +78,12 @@ def set_scope(request: Any, where: Filter | None, recall: float | None, exact: b
         request.exact = True
 
 
-def runs_of(sizes: NDArray[np.int64], k: int, exclusion: Exclusion | None) -> list[slice]:
+def runs_of(
+    sizes: NDArray[np.int64], k: int, exclusion: Exclusion | None, most: int = _QUERIES
+) -> list[slice]:
     """Cut queries of these sizes so that each request and each response is of modest size."""
     sizes = sizes + (exclusion.query_bytes() if exclusion else 0)
-    return split(sizes, min(_QUERIES, _NEIGHBORS // k))
+    return split(sizes, min(_QUERIES, _NEIGHBORS // k, most))
 
 
 def is_small(queries: int, k: int) -> bool:
@@ -99,17 +104,24 @@ def ask(
     if is_small(count, k) and values.nbytes < REQUEST_BYTES and not exclusion:
         wire.write_matrix(request.queries, queries)
         return [(yield Rpc(method, request, timeout, True))]
-    runs = runs_of(np.full(count, values[:1].nbytes), k, exclusion)
-    if len(runs) > 1:
-        request.collection, schema = yield from pin(request.collection)
-        schema.points(queries, "queries")  # so that an error names the row of the whole batch
-    responses = []
-    for run in runs:
-        part = copy_of(request)
-        wire.write_matrix(part.queries, Matrix(values[run], names))
+    most = max(count // 4, _PART_BYTES // max(values[:1].nbytes, 1)) + 1
+    runs = runs_of(np.full(count, values[:1].nbytes), k, exclusion, most)
+
+    def part(run: slice) -> Rpc:
+        own = copy_of(request)
+        wire.write_matrix(own.queries, Matrix(values[run], names))
         if exclusion:
-            exclusion.write(part.exclude, run)
-        responses.append((yield Rpc(method, part, timeout, is_small(count, k))))
+            exclusion.write(own.exclude, run)
+        return Rpc(method, own, timeout, is_small(count, k))
+
+    if len(runs) == 1:
+        return [(yield part(runs[0]))]
+    request.collection, schema = yield from pin(request.collection)
+    try:
+        responses: list[Any] = yield [partial(part, run) for run in runs]
+    except InvalidArgument:
+        schema.points(queries, "queries")  # so that the error names the row of the whole batch
+        raise
     return responses
 
 

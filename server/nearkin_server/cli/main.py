@@ -1,9 +1,9 @@
 """The command's entry point. Commands import what they need as they run, so that help is quick."""
 
-from io import TextIOWrapper
-from typing import cast
 import sys
 import warnings
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
