@@ -10,6 +10,7 @@ import numpy as np
 from nearkin._vectors import FLOAT64, Floats, lengths
 from nearkin_server import workers
 from nearkin_server.index.frame import UNIT_TOLERANCE, Frame
+from nearkin_server.index.kinds import FAISS_METRICS
 from nearkin_server.index.vectors import (
     FINE_COSINE,
     Allowed,
@@ -23,6 +24,7 @@ from nearkin_server.index.vectors import (
 )
 
 _PAIRS_AT_ONCE = 1 << 21
+_DIRECT_NUMBERS = 32
 _NUMBERS_PER_BLOCK = 1 << 22
 # Proposing costs about this much before it looks at a row.
 _SETUP_SECONDS = 8e-5
@@ -154,7 +156,9 @@ class Flat(Exact):
 
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         mapped, whole = self.frame.queries(queries), self._whole
-        if whole and allowed.mask is None:
+        if whole and allowed.mask is None and mapped.size <= _DIRECT_NUMBERS:
+            scores, rows = self._direct(mapped, whole[0], width)
+        elif whole and allowed.mask is None:
             scores, rows = self._kernel(mapped, *whole, width)
         elif whole and allowed.mask is not None and allowed.share > 0.8 and self.vectors.fast:
             terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
@@ -170,6 +174,13 @@ class Flat(Exact):
             best.finalize()
             scores, rows = best.D, best.I
         return rows, self._floor(scores[:, -1].astype(FLOAT64), mapped, queries)
+
+    def _direct(self, queries: Singles, block: Singles, width: int) -> tuple[Singles, Ints]:
+        """As `_kernel`, row by row. For a few short queries that beats a product of matrices."""
+        scores, rows = faiss.knn(queries, block, width, FAISS_METRICS[self.vectors.metric])
+        if self.vectors.metric == "dot":
+            scores = 2 * (self.frame.radius**2 - scores)
+        return scores, rows
 
     def _kernel(
         self, queries: Singles, block: Singles, terms: Singles, width: int

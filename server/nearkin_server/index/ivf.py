@@ -14,13 +14,15 @@ from nearkin_server.index.vectors import Doubles, Ints, Singles
 _TRAINING_POINTS_PER_LIST = 64
 _PCA_SIZES = (32, 64, 96, 128, 192, 256)
 _PCA_KEEPS = 0.92
+_UNCODED_DIM = 16
 
 
 class Ivf(FaissIndex):
     """Width is the number of lists probed.
 
     The "compact" variant drops the dimensions that carry little and codes the rest coarsely. The
-    "fine" one keeps them all, and codes each point's offset from the centre of its list.
+    "fine" one keeps them all, and codes each point's offset from the centre of its list; with
+    few dimensions, where 4-bit codes cannot tell near rows apart, it keeps the points themselves.
     """
 
     kind = "ivf"
@@ -30,10 +32,11 @@ class Ivf(FaissIndex):
         super().__init__(index)
         self._lists = lists = faiss.downcast_index(faiss.extract_index_ivf(index))
         mapping = index.d * lists.d if lists.d < index.d else 0
-        self._setup_seconds = 5e-6 + (lists.nlist * lists.d + mapping) * 0.08e-9 + lists.M * 5e-8
-        self._list_seconds = 1e-7 + lists.M * (
-            lists.ntotal / lists.nlist * 0.032e-9 + (2e-8 if lists.by_residual else 0)
-        )
+        self._setup_seconds = 5e-6 + (lists.nlist * lists.d + mapping) * 0.08e-9
+        size, codes = lists.ntotal / lists.nlist, getattr(lists, "M", 0)
+        self._setup_seconds += codes * 5e-8
+        self._list_seconds = 1e-7 + codes * (size * 0.032e-9 + (2e-8 if lists.by_residual else 0))
+        self._list_seconds += 0 if codes else size * (2e-9 + lists.d * 0.1e-9)
 
     @classmethod
     def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
@@ -41,7 +44,10 @@ class Ivf(FaissIndex):
         nlist = max(round(math.sqrt(size)), 1)
         training = min(size, max(nlist * _TRAINING_POINTS_PER_LIST, 4096))
         sample = points[np.sort(np.random.default_rng(0).choice(size, training, replace=False))]
-        fine = variant == "fine" or dim <= 16
+        if variant == "fine" and dim <= _UNCODED_DIM:
+            index = faiss.index_factory(dim, f"IVF{nlist},Flat", FAISS_METRICS[metric])
+            return cls._filled(index, [index.cp], sample, points)
+        fine = variant == "fine" or dim <= _UNCODED_DIM
         transform = None if fine or metric == "dot" else _principal_components(sample)
         dim = transform.d_out if transform else dim
         per_code = 1 if dim <= (64 if fine else 32) else 2 if fine or dim <= 192 else 4
@@ -50,18 +56,22 @@ class Ivf(FaissIndex):
             transform = faiss.RemapDimensionsTransform(dim, codes * per_code, False)
         recipe = f"IVF{nlist},PQ{codes}x4fs{'r' if fine and metric != 'dot' else ''}"
         index = faiss.index_factory(codes * per_code, recipe, FAISS_METRICS[metric])
-        for clustering in (index.cp, index.pq.cp):
+        clusterings = [index.cp, index.pq.cp]
+        index = faiss.IndexPreTransform(transform, index) if transform else index
+        return cls._filled(index, clusterings, sample, points)
+
+    @classmethod
+    def _filled(cls, index: Any, clusterings: list[Any], sample: Singles, points: Singles) -> Self:
+        for clustering in clusterings:
             clustering.niter = 8
             clustering.min_points_per_centroid = 1  # or it prints warnings
-        if transform:
-            index = faiss.IndexPreTransform(transform, index)
         index.train(sample)
         index.add(points)
         return cls(index)
 
     @classmethod
     def row_bytes(cls, dim: int) -> int:
-        return 16 + min(dim // 2, 32 + dim // 4)
+        return 16 + (4 * dim if dim <= _UNCODED_DIM else min(dim // 2, 32 + dim // 4))
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         parameters = faiss.SearchParametersIVF()

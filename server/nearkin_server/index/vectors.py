@@ -1,6 +1,7 @@
 """Stored vectors, and the distances to them that users see."""
 
 from functools import cached_property
+from itertools import product
 from typing import Any, NamedTuple
 
 import faiss
@@ -91,8 +92,10 @@ class Vectors:
         self.fast = values.dtype == FLOAT32 and metric != "l1"
         if self.fast and metric == "cosine":
             self.fast = lengths.min(initial=1) > _VANISHING
+        self._is_single_l1 = values.dtype == FLOAT32 and metric == "l1"
         #: The cost of one distance to a row that is not in the processor's cache.
-        self.pair_seconds: float = 4e-8 + self.dim * (0.55e-9 if self.fast else 2.5e-9)
+        number = 0.55e-9 if self.fast else 0.8e-9 if self._is_single_l1 else 2.5e-9
+        self.pair_seconds: float = 4e-8 + self.dim * number
 
     def as_queries(self, rows: slice | Ints) -> Queries:
         return Queries.of(self.values[rows], self.lengths[rows], self.metric)
@@ -103,6 +106,8 @@ class Vectors:
 
     def distances(self, queries: Queries, rows: Ints) -> Doubles:
         """From each query to each of its rows, of shape (queries, candidates)."""
+        if self._is_single_l1:
+            return self._l1(queries, rows)
         if not self.fast:
             result = np.full(rows.shape, np.inf)
             return self._refine(result, rows >= 0, queries, rows)
@@ -138,6 +143,18 @@ class Vectors:
     @cached_property
     def _inverse_lengths(self) -> Singles:
         return (1 / self.lengths).astype(np.float32)
+
+    def _l1(self, queries: Queries, rows: Ints) -> Doubles:
+        """Faiss has no kernel for chosen rows under l1. These blocks stay in the cache."""
+        result, pairs = np.empty(rows.shape), max(_NUMBERS_PER_BLOCK // self.dim, 1)
+        step = max(pairs // rows.shape[1], 1)
+        for first, start in product(range(0, len(rows), step), range(0, rows.shape[1], pairs)):
+            block = slice(first, first + step), slice(start, start + pairs)
+            gaps = self.values.take(rows[block], axis=0)
+            gaps -= queries.values[block[0], None]
+            result[block] = np.einsum("ijk->ij", np.abs(gaps, out=gaps))
+        result[rows < 0] = np.inf
+        return result
 
     def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
         which, columns = np.nonzero(pairs)

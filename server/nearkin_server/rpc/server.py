@@ -11,12 +11,14 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
+import pyarrow
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from nearkin import _limits as limits
 from nearkin._transport.common import SERVICE
 from nearkin.errors import FailedPrecondition, NearkinError
+from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
 from nearkin_server.rpc.access import Keys, Listener
 from nearkin_server.rpc.dispatch import Dispatcher
@@ -94,6 +96,7 @@ def tune_process() -> None:
     """Settings that suit a process which does nothing but serve."""
     # By default a background thread may keep the interpreter from the event loop for 5 ms.
     sys.setswitchinterval(0.0002)
+    pyarrow.array([workers.cores()])  # both import more at first use, which would stall a call
     gc.freeze()  # a full collection would walk every imported module, and stall calls
     with suppress(ValueError):  # each collection holds three descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
