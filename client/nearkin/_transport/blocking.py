@@ -1,5 +1,6 @@
 """RPCs from threads."""
 
+import functools
 import os
 import random
 import threading
@@ -38,8 +39,9 @@ class _Stream:
         # Delivering from the deserialiser, on grpcio's own thread, spares each call a thread hop.
         exchange: Any = channel.stream_stream(common.path("Exchange"), None, self._deliver)
         responses = exchange(self._messages(), metadata=endpoint.metadata)
-        self.reader = threading.Thread(target=self._read, args=[responses], daemon=True)
-        self.reader.start()
+        reader = threading.Thread(target=self._read, args=[responses], daemon=True)
+        reader.start()
+        _helpers.add(reader)
 
     def call(self, method: str, request: bytes, deadline: float) -> bytes:
         outcome = Outcome()
@@ -69,6 +71,7 @@ class _Stream:
         self._wake.put(None)
 
     def _messages(self) -> Iterator[bytes]:
+        _helpers.add(threading.current_thread())
         while True:
             with self._lock:
                 if self.mailbox.finished:
@@ -80,6 +83,7 @@ class _Stream:
                 self._wake.get()
 
     def _deliver(self, data: bytes) -> bool:
+        _helpers.add(threading.current_thread())
         with self._lock:
             for outcome, result in self.mailbox.answers(data):
                 outcome.put(result)
@@ -111,12 +115,17 @@ class Link:
         self._channel: grpc.Channel | None = None
         self._stream: _Stream | None = None
 
-    def call(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
+    def call(self, rpc: Rpc, deadline: float) -> Any:
+        response = self._send(rpc, rpc.request.SerializeToString(), deadline)
+        return common.RESPONSES[rpc.method].FromString(response)
+
+    def _send(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
         try:
             if rpc.small and len(request) <= common.STREAMED_BYTES:
                 return self._open_stream().call(rpc.method, request, deadline)
             with _connecting:
                 unary: Any = self._open_channel().unary_unary(common.path(rpc.method))
+                _calling.add(threading.get_ident())
             response: bytes = unary(request, deadline - time.monotonic(), self._endpoint.metadata)
             return response
         except grpc.RpcError as error:
@@ -125,6 +134,8 @@ class Link:
             if isinstance(error, NearkinError):
                 raise
             raise Unavailable(str(error)) from None  # another thread closed the channel
+        finally:
+            _calling.discard(threading.get_ident())
 
     def stream(self, rpc: Rpc) -> Iterator[bytes]:
         with _connecting:
@@ -142,9 +153,6 @@ class Link:
                 stream.finish()
             if channel:
                 channel.close()
-            # The collector may run this on the reader itself.
-            if stream and stream.reader is not threading.current_thread():
-                stream.reader.join(1)
 
     def _open_channel(self) -> grpc.Channel:
         if self._channel is None:
@@ -174,15 +182,14 @@ class Network:
         return Network, (self._endpoint,)
 
     def call(self, rpc: Rpc) -> Any:
-        request, deadline = rpc.request.SerializeToString(), self._endpoint.deadline(rpc)
-        attempt = 0
+        deadline, attempt = self._endpoint.deadline(rpc), 0
         while True:
             if not self._closer.alive:
                 raise FailedPrecondition("the client is closed")
             turn = self._turn
             link = self._links[turn]
             try:
-                return common.RESPONSES[rpc.method].FromString(link.call(rpc, request, deadline))
+                return link.call(rpc, deadline)
             except Unavailable as error:
                 self._turn = (turn + 1) % len(self._links)
                 time.sleep(common.retry_pause(attempt, deadline, link.address, error))
@@ -201,14 +208,32 @@ def _close(links: list[Link]) -> None:
         link.close()
 
 
+@functools.cache
+def _anchor() -> grpc.Channel:
+    """A channel that never connects. After its last one closes, grpcio shuts down on a thread of
+    its own, holding a lock that a child would wait for."""
+    return grpc.insecure_channel("localhost:0")
+
+
 def _before_fork() -> None:
     # A connection that is open across a fork never answers in the child. So all are closed, and
     # both sides reconnect on their next call; calls that this cuts off are retried.
     _connecting.acquire()
+    if _links:
+        _anchor()
     _close(list(_links))
+    # grpcio can deadlock in a fork while a thread is still inside it.
+    deadline = time.monotonic() + 2
+    while (
+        _calling or _helpers.intersection(threading.enumerate())
+    ) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 _links = weakref.WeakSet[Link]()
+#: The threads that are in a unary call, and those that serve streams.
+_calling: set[int] = set()
+_helpers = weakref.WeakSet[threading.Thread]()
 _connecting = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
