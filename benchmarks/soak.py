@@ -34,7 +34,9 @@ def client(address, number, until):
             rows = shop.get(rng.choice(ledger.ids, 20), missing="skip")
             assert shop.count(own) == ledger.rows
             assert (shop.search(rows.vectors, 1, exact=True).distances == 0).all()
-            assert (shop.classify(rows.vectors, 1, where=own).labels == rows.labels).all()
+            assert (
+                shop.classify(rows.vectors, 1, where=own, exact=True).labels == rows.labels
+            ).all()
             for query in vectors_of(rng.random(10), 1):
                 distances = shop.search(query).distances
                 assert distances.shape == (1, 10) and (np.diff(distances) >= 0).all()

@@ -157,6 +157,8 @@ def _feature_names(table: Any) -> tuple[str, ...]:
 
 
 def _as_array(vectors: Any, what: str) -> NDArray[Any]:
+    if hasattr(vectors, "toarray"):
+        raise InvalidArgument(f"{what} is a sparse matrix; make it dense with .toarray()")
     if isinstance(vectors, list | tuple) and vectors and hasattr(vectors[0], "detach"):
         vectors = list(map(untensored, vectors))
     try:

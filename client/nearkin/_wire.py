@@ -212,7 +212,8 @@ def write_filter(message: filter_pb2.Filter, where: Filter | None, depth: int = 
                 write_filter(getattr(message, kind).filters.add(), operand, depth + 1)
         case _:
             raise InvalidArgument(
-                f"where must be a filter such as col('price') < 50, not {limits.quoted(where)}"
+                "where must be a filter such as col('price') < 50 or col('sold') == True, "
+                f"not {limits.quoted(where)}"
             )
 
 

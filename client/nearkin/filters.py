@@ -70,6 +70,9 @@ class Field:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def __repr__(self) -> str:
+        return f"col({self.name!r})"
+
     def __eq__(self, value: Any) -> Filter:  # type: ignore[override]
         return self._test("eq", value)
 

@@ -74,6 +74,13 @@ class Hits:
             return np.zeros(len(self), bool)
         return self._joined("truncated").values
 
+    @property
+    def found(self) -> NDArray[np.bool_]:
+        """For ``similar``: whether each id asked for is known, and so has a place here."""
+        if not self._parts[0].HasField("found"):
+            return np.ones(len(self), bool)
+        return self._joined("found").values
+
     def __len__(self) -> int:
         return len(self.counts)
 

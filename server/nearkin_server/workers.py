@@ -64,6 +64,10 @@ class Allowance:
             faiss.omp_set_num_threads(self._threads)
 
 
+def deadline() -> float:
+    return _thread.deadline
+
+
 def expect(seconds: float) -> None:
     """Announce work of about this length, before doing it."""
     _thread.budget -= seconds

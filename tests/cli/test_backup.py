@@ -7,9 +7,9 @@ import pytest
 
 import nearkin
 from nearkin import AlreadyExists, DataLoss, NearkinError
-from nearkin_server.cli import archive
 from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.engine import reads
+from nearkin_server.rpc import archive
 
 
 def test_a_restore_returns_rows_order_settings_and_aliases(run, monkeypatch, rng):

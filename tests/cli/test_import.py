@@ -115,9 +115,10 @@ def test_without_ids_nothing_is_overwritten(run, iris):
     assert [row["distance"] for row in run("search", "--like", 0, "-k", 1)] == [0]
 
 
-def test_a_file_without_a_header_keeps_its_first_row(run):
-    Path("t.csv").write_text("5.1,3.5,a\n4.9,3.0,b\n")
-    assert run("import", "t.csv", "-c", "t", "--label", "column 3")["rows"] == 2
+@pytest.mark.parametrize("text", ["a,5.1,3.5\nb,4.9,3.0\n", 'a,"[1, 2]"\nb,"[3, 4]"\n'])
+def test_a_file_without_a_header_keeps_its_first_row(run, text):
+    Path("t.csv").write_text(text)
+    assert run("import", "t.csv", "-c", "t", "--label", "column 1")["rows"] == 2
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])

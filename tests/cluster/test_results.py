@@ -1,10 +1,14 @@
 """A cluster answers as one node does."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 import nearkin
 from nearkin import col
+from nearkin_server.cluster import members
+from nearkin_server.cluster.postgres import Postgres
 from tests import support
 
 
@@ -81,3 +85,11 @@ def test_a_backup_moves_between_one_node_and_any_number_of_shards(cluster, nodes
         ):
             assert client.collection(name).info().shards == shards
             assert list(client.collection(name).search(rows[:9], 200)) == expected
+
+
+def test_another_store_is_refused(cluster, tmp_path):
+    with (
+        closing(Postgres(cluster.dsn)) as database,
+        pytest.raises(nearkin.FailedPrecondition, match="shared"),
+    ):
+        members.prepare(database, str(tmp_path))

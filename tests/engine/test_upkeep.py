@@ -190,3 +190,13 @@ def test_a_failed_build_is_shown_and_tried_again(local, monkeypatch, data):
         assert "no luck" in shop.info().background_error
         assert shop.search(data[0][5]).ids[0, 0] == 5
     support.eventually(lambda: shop.info().index == "ivf" and not shop.info().background_error)
+
+
+def test_a_write_that_keeps_more_text_than_a_reply_may_hold_is_applied(local, monkeypatch):
+    shop = local.create_collection("shop", 1)
+    shop.upsert(range(100), [[0]] * 100, metadata={"text": ["x" * 100] * 100})
+    monkeypatch.setattr("nearkin._limits.REPLY_BYTES", 1000)
+    shop.upsert(range(100), [[1]] * 100)
+    assert shop.get([7]).metadata["text"].tolist() == ["x" * 100]
+    with pytest.raises(nearkin.ResourceExhausted, match="bytes of text"):
+        shop.get(range(100))

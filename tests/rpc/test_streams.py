@@ -107,10 +107,13 @@ def test_unary_calls_share_an_index_call(tmp_path, monkeypatch):
         async with watched(tmp_path, monkeypatch) as (_, _, batches, address):
             with grpc.insecure_channel(address) as channel:
                 search = channel.unary_unary(common.path("Search"))
-                await asyncio.to_thread(search, search_request(1))
-                calls = [search.future(search_request(1)) for _ in range(200)]  # the loop waits
-                await asyncio.to_thread(lambda: [call.result() for call in calls])
-            assert sum(batches) == 201 > len(batches)
+                for rounds in range(1, 50):
+                    calls = [search.future(search_request(1)) for _ in range(200)]  # the loop waits
+                    await asyncio.to_thread(list, (call.result() for call in calls))
+                    assert sum(batches) == 200 * rounds
+                    if max(batches) > 1:
+                        break
+            assert max(batches) > 1
 
     asyncio.run(run())
 

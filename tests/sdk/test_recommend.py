@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import nearkin
 from nearkin import FailedPrecondition, InvalidArgument, NotFound, col
 from tests import support
 
@@ -199,3 +200,14 @@ def test_bad_recommendations(create, arguments, message):
     shop.add([1, 1])
     with pytest.raises(InvalidArgument, match=message):
         shop.recommend(**arguments)
+
+
+def test_unknown_ids_can_be_skipped_and_are_told(create):
+    shop = create(1)
+    shop.upsert(["a", "b", "c", "d"], [[0], [1], [5], [6]])
+    hits = shop.similar(["a", "new", "d"], k=1, missing="skip", exclude=[None, ["a"], ["c"]])
+    assert (hits.found.tolist(), hits.ids.tolist()) == ([True, False, True], [["b"], ["b"]])
+    page = shop.recommend(["gone", "d"], k=1, positive_weights=[9, 1], missing="skip")
+    assert page.ids.tolist() == [["c"]]
+    with pytest.raises(nearkin.NotFound, match="none of the positive"):
+        shop.recommend(["gone"], missing="skip")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,9 +39,9 @@ class Exclusion(NamedTuple):
             return cls(as_ids(exclude.ravel(), "exclude"), bounds)
         if _is_many(exclude) and not hasattr(exclude, "__len__"):
             exclude = list(exclude)
-        if not (_is_many(exclude) and _is_many(next(iter(exclude), None))):
+        if not (_is_many(exclude) and _is_many(next(filterfalse(_is_gap, exclude), None))):
             return cls(as_ids(exclude, "exclude"), None)
-        lists = [as_ids(ids, "exclude") for ids in exclude]
+        lists = [as_ids([] if _is_gap(ids) else ids, "exclude") for ids in exclude]
         if len(lists) != queries:
             raise InvalidArgument(f"exclude has {len(lists)} lists for {queries} queries")
         if {"int", "string"} <= {ids.type for ids in lists}:
@@ -59,6 +60,10 @@ class Exclusion(NamedTuple):
         if self.bounds is None:
             return 0
         return np.diff(np.concatenate([[0], np.cumsum(self.ids.cell_bytes())])[self.bounds])
+
+
+def _is_gap(value: object) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
 
 
 def _is_many(value: object) -> bool:

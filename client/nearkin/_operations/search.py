@@ -115,6 +115,7 @@ def similar(
         source: Another collection to look the ids up in, such as users for items. The ids are
             then not left out.
         missing: ``"skip"`` drops an unknown id from the batch, instead of raising ``NotFound``.
+            ``hits.found`` then tells which ids have a result.
     """
     request = pb.SimilarRequest(
         collection=self.name,
@@ -154,6 +155,7 @@ def recommend(
     negative_weights: ArrayLike | None = None,
     strategy: Literal["average", "best"] = "average",
     source: str | None = None,
+    missing: Missing = "error",
     where: Filter | None = None,
     recall: float | None = None,
     exact: bool = False,
@@ -173,11 +175,13 @@ def recommend(
         strategy: ``"average"`` searches near 2 * mean(positive) - mean(negative). ``"best"``
             ranks by the nearest positive, and drops rows that are nearer to a negative.
         source: Another collection to look the ids up in. They are then not left out.
+        missing: ``"skip"`` goes on without an unknown id, instead of raising ``NotFound``.
     """
     request = pb.RecommendRequest(
         collection=self.name,
         k=integer("k", k, limits.K),
         strategy=wire.STRATEGY.number(strategy),
+        missing=wire.MISSING.number(missing),
         source=_source(source),
         packed=True,
     )
@@ -222,6 +226,10 @@ def _set_examples(message: pb.Examples, examples: Any, weights: Any, what: str) 
             )
         except ValueError:
             raise InvalidArgument(f"{what} must be all ids, or vectors of one length") from None
+        if array.ndim == 2 and array.dtype.kind in "US":
+            raise InvalidArgument(
+                f"{what} must be one list of ids: recommend makes one page a call"
+            )
         if array.size and (array.ndim == 2 or array.dtype.kind == "f"):
             wire.write_matrix(message.vectors, as_matrix(examples, what))
         elif array.size:

@@ -26,7 +26,7 @@ from nearkin.v1 import data_pb2 as nearkin_dot_v1_dot_data__pb2
 from nearkin.v1 import filter_pb2 as nearkin_dot_v1_dot_filter__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/search.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"\xcc\x02\n\tNeighbors\x12\"\n\x06\x63ounts\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12%\n\tdistances\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\"\n\x06labels\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x35\n\x08metadata\x18\x05 \x03(\x0b\x32#.nearkin.v1.Neighbors.MetadataEntry\x12\x0c\n\x04plan\x18\x06 \x01(\t\x12%\n\ttruncated\x18\x07 \x01(\x0b\x32\x12.nearkin.v1.Column\x1a\x43\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"<\n\tExclusion\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\"T\n\x07Variety\x12\x11\n\tdiversity\x18\x01 \x01(\x01\x12\x10\n\x08group_by\x18\x02 \x01(\t\x12\x16\n\tper_group\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_per_group\"\x8f\x02\n\rSearchRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12$\n\x07queries\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.VarietyB\x04\n\x02_kB\t\n\x07_recall\":\n\x0eSearchResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"\x91\x02\n\rWithinRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12$\n\x07queries\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x12\n\x05limit\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12\x13\n\x06radius\x18\t \x01(\x01H\x02\x88\x01\x01\x42\x08\n\x06_limitB\t\n\x07_recallB\t\n\x07_radius\":\n\x0eWithinResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"\xd1\x02\n\x0eSimilarRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.Variety\x12\x0e\n\x06source\x18\n \x01(\t\x12\x0e\n\x06packed\x18\x0b \x01(\x08\x12$\n\x07missing\x18\x0c \x01(\x0e\x32\x13.nearkin.v1.MissingB\x04\n\x02_kB\t\n\x07_recall\";\n\x0fSimilarResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"b\n\x08\x45xamples\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x0f\n\x07weights\x18\x03 \x03(\x01\"\x84\x03\n\x10RecommendRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12&\n\x08positive\x18\x02 \x01(\x0b\x32\x14.nearkin.v1.Examples\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.Variety\x12\x0e\n\x06source\x18\n \x01(\t\x12\x0e\n\x06packed\x18\x0b \x01(\x08\x12&\n\x08negative\x18\x0c \x01(\x0b\x32\x14.nearkin.v1.Examples\x12&\n\x08strategy\x18\r \x01(\x0e\x32\x14.nearkin.v1.StrategyB\x04\n\x02_kB\t\n\x07_recall\"=\n\x11RecommendResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors*M\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x14\n\x10STRATEGY_AVERAGE\x10\x01\x12\x11\n\rSTRATEGY_BEST\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/search.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"\xef\x02\n\tNeighbors\x12\"\n\x06\x63ounts\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12%\n\tdistances\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\"\n\x06labels\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x35\n\x08metadata\x18\x05 \x03(\x0b\x32#.nearkin.v1.Neighbors.MetadataEntry\x12\x0c\n\x04plan\x18\x06 \x01(\t\x12%\n\ttruncated\x18\x07 \x01(\x0b\x32\x12.nearkin.v1.Column\x12!\n\x05\x66ound\x18\x08 \x01(\x0b\x32\x12.nearkin.v1.Column\x1a\x43\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"<\n\tExclusion\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\"T\n\x07Variety\x12\x11\n\tdiversity\x18\x01 \x01(\x01\x12\x10\n\x08group_by\x18\x02 \x01(\t\x12\x16\n\tper_group\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\x0c\n\n_per_group\"\x8f\x02\n\rSearchRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12$\n\x07queries\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.VarietyB\x04\n\x02_kB\t\n\x07_recall\":\n\x0eSearchResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"\x91\x02\n\rWithinRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12$\n\x07queries\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x12\n\x05limit\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12\x13\n\x06radius\x18\t \x01(\x01H\x02\x88\x01\x01\x42\x08\n\x06_limitB\t\n\x07_recallB\t\n\x07_radius\":\n\x0eWithinResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"\xd1\x02\n\x0eSimilarRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.Variety\x12\x0e\n\x06source\x18\n \x01(\t\x12\x0e\n\x06packed\x18\x0b \x01(\x08\x12$\n\x07missing\x18\x0c \x01(\x0e\x32\x13.nearkin.v1.MissingB\x04\n\x02_kB\t\n\x07_recall\";\n\x0fSimilarResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors\"b\n\x08\x45xamples\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\x0f\n\x07weights\x18\x03 \x03(\x01\"\xaa\x03\n\x10RecommendRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12&\n\x08positive\x18\x02 \x01(\x0b\x32\x14.nearkin.v1.Examples\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12!\n\x05where\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06recall\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x65xact\x18\x06 \x01(\x08\x12&\n\x07\x65xclude\x18\x07 \x01(\x0b\x32\x15.nearkin.v1.Exclusion\x12\x0e\n\x06\x66ields\x18\x08 \x03(\t\x12$\n\x07variety\x18\t \x01(\x0b\x32\x13.nearkin.v1.Variety\x12\x0e\n\x06source\x18\n \x01(\t\x12\x0e\n\x06packed\x18\x0b \x01(\x08\x12&\n\x08negative\x18\x0c \x01(\x0b\x32\x14.nearkin.v1.Examples\x12&\n\x08strategy\x18\r \x01(\x0e\x32\x14.nearkin.v1.Strategy\x12$\n\x07missing\x18\x0e \x01(\x0e\x32\x13.nearkin.v1.MissingB\x04\n\x02_kB\t\n\x07_recall\"=\n\x11RecommendResponse\x12(\n\tneighbors\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.Neighbors*M\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x14\n\x10STRATEGY_AVERAGE\x10\x01\x12\x11\n\rSTRATEGY_BEST\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,32 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NEIGHBORS_METADATAENTRY']._loaded_options = None
   _globals['_NEIGHBORS_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_STRATEGY']._serialized_start=2195
-  _globals['_STRATEGY']._serialized_end=2272
+  _globals['_STRATEGY']._serialized_start=2268
+  _globals['_STRATEGY']._serialized_end=2345
   _globals['_NEIGHBORS']._serialized_start=88
-  _globals['_NEIGHBORS']._serialized_end=420
-  _globals['_NEIGHBORS_METADATAENTRY']._serialized_start=353
-  _globals['_NEIGHBORS_METADATAENTRY']._serialized_end=420
-  _globals['_EXCLUSION']._serialized_start=422
-  _globals['_EXCLUSION']._serialized_end=482
-  _globals['_VARIETY']._serialized_start=484
-  _globals['_VARIETY']._serialized_end=568
-  _globals['_SEARCHREQUEST']._serialized_start=571
-  _globals['_SEARCHREQUEST']._serialized_end=842
-  _globals['_SEARCHRESPONSE']._serialized_start=844
-  _globals['_SEARCHRESPONSE']._serialized_end=902
-  _globals['_WITHINREQUEST']._serialized_start=905
-  _globals['_WITHINREQUEST']._serialized_end=1178
-  _globals['_WITHINRESPONSE']._serialized_start=1180
-  _globals['_WITHINRESPONSE']._serialized_end=1238
-  _globals['_SIMILARREQUEST']._serialized_start=1241
-  _globals['_SIMILARREQUEST']._serialized_end=1578
-  _globals['_SIMILARRESPONSE']._serialized_start=1580
-  _globals['_SIMILARRESPONSE']._serialized_end=1639
-  _globals['_EXAMPLES']._serialized_start=1641
-  _globals['_EXAMPLES']._serialized_end=1739
-  _globals['_RECOMMENDREQUEST']._serialized_start=1742
-  _globals['_RECOMMENDREQUEST']._serialized_end=2130
-  _globals['_RECOMMENDRESPONSE']._serialized_start=2132
-  _globals['_RECOMMENDRESPONSE']._serialized_end=2193
+  _globals['_NEIGHBORS']._serialized_end=455
+  _globals['_NEIGHBORS_METADATAENTRY']._serialized_start=388
+  _globals['_NEIGHBORS_METADATAENTRY']._serialized_end=455
+  _globals['_EXCLUSION']._serialized_start=457
+  _globals['_EXCLUSION']._serialized_end=517
+  _globals['_VARIETY']._serialized_start=519
+  _globals['_VARIETY']._serialized_end=603
+  _globals['_SEARCHREQUEST']._serialized_start=606
+  _globals['_SEARCHREQUEST']._serialized_end=877
+  _globals['_SEARCHRESPONSE']._serialized_start=879
+  _globals['_SEARCHRESPONSE']._serialized_end=937
+  _globals['_WITHINREQUEST']._serialized_start=940
+  _globals['_WITHINREQUEST']._serialized_end=1213
+  _globals['_WITHINRESPONSE']._serialized_start=1215
+  _globals['_WITHINRESPONSE']._serialized_end=1273
+  _globals['_SIMILARREQUEST']._serialized_start=1276
+  _globals['_SIMILARREQUEST']._serialized_end=1613
+  _globals['_SIMILARRESPONSE']._serialized_start=1615
+  _globals['_SIMILARRESPONSE']._serialized_end=1674
+  _globals['_EXAMPLES']._serialized_start=1676
+  _globals['_EXAMPLES']._serialized_end=1774
+  _globals['_RECOMMENDREQUEST']._serialized_start=1777
+  _globals['_RECOMMENDREQUEST']._serialized_end=2203
+  _globals['_RECOMMENDRESPONSE']._serialized_start=2205
+  _globals['_RECOMMENDRESPONSE']._serialized_end=2266
 # @@protoc_insertion_point(module_scope)

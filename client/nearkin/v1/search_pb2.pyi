@@ -78,6 +78,7 @@ class Neighbors(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TRUNCATED_FIELD_NUMBER: builtins.int
+    FOUND_FIELD_NUMBER: builtins.int
     plan: builtins.str
     """How they were found, such as "exact" or "ivf widened"; joined by "+" if several plans ran."""
     @property
@@ -104,6 +105,10 @@ class Neighbors(google.protobuf.message.Message):
     def truncated(self) -> nearkin.v1.data_pb2.Column:
         """For Within: whether each query has more rows in range than were returned."""
 
+    @property
+    def found(self) -> nearkin.v1.data_pb2.Column:
+        """For Similar, if unknown ids are skipped: whether each id was found, and so is a query."""
+
     def __init__(
         self,
         *,
@@ -114,9 +119,10 @@ class Neighbors(google.protobuf.message.Message):
         metadata: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.Column] | None = ...,
         plan: builtins.str = ...,
         truncated: nearkin.v1.data_pb2.Column | None = ...,
+        found: nearkin.v1.data_pb2.Column | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "ids", b"ids", "labels", b"labels", "truncated", b"truncated"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "ids", b"ids", "labels", b"labels", "metadata", b"metadata", "plan", b"plan", "truncated", b"truncated"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "truncated", b"truncated"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "metadata", b"metadata", "plan", b"plan", "truncated", b"truncated"]) -> None: ...
 
 Global___Neighbors: typing_extensions.TypeAlias = Neighbors
 
@@ -497,6 +503,7 @@ class RecommendRequest(google.protobuf.message.Message):
     PACKED_FIELD_NUMBER: builtins.int
     NEGATIVE_FIELD_NUMBER: builtins.int
     STRATEGY_FIELD_NUMBER: builtins.int
+    MISSING_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
@@ -511,6 +518,8 @@ class RecommendRequest(google.protobuf.message.Message):
     """Answer with packed columns."""
     strategy: Global___Strategy.ValueType
     """How the examples are combined."""
+    missing: nearkin.v1.data_pb2.Missing.ValueType
+    """What an unknown example does. At least one positive must be known."""
     @property
     def positive(self) -> Global___Examples:
         """At least one example to be like."""
@@ -551,9 +560,10 @@ class RecommendRequest(google.protobuf.message.Message):
         packed: builtins.bool = ...,
         negative: Global___Examples | None = ...,
         strategy: Global___Strategy.ValueType = ...,
+        missing: nearkin.v1.data_pb2.Missing.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "exclude", b"exclude", "k", b"k", "negative", b"negative", "positive", b"positive", "recall", b"recall", "variety", b"variety", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "negative", b"negative", "packed", b"packed", "positive", b"positive", "recall", b"recall", "source", b"source", "strategy", b"strategy", "variety", b"variety", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "missing", b"missing", "negative", b"negative", "packed", b"packed", "positive", b"positive", "recall", b"recall", "source", b"source", "strategy", b"strategy", "variety", b"variety", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload

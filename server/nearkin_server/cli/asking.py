@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 import nearkin
 from nearkin._columns import ID, ColumnType
 from nearkin._limits import quoted
-from nearkin._schema import Schema, Settings
 from nearkin._vectors import Floats, Matrix
 from nearkin.errors import InvalidArgument
-from nearkin_server.cli.importing import in_file
+from nearkin_server.cli.importing import in_file, schema_of
 from nearkin_server.cli.output import Output
 from nearkin_server.storage.arrow import ARROW_TYPES
 from nearkin_server.tables import layout, writers
@@ -48,7 +47,7 @@ class QueryFile:
             raise InvalidArgument(f"{self.path.name} has no rows")
         columns = layout.for_queries(table, survey, self.id, info.feature_names, info.dim)
         converter = Converter(table, survey, columns, {})
-        schema = Schema(Settings(info.dim, info.metric, dtype=info.dtype, scale=info.scale))
+        schema = schema_of(info)
         for page in table.pages():  # so that no answer comes before an error
             converter.cells(page)
             vectors = converter.vectors(page)

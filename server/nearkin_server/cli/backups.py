@@ -8,7 +8,7 @@ import typer
 from nearkin.errors import AlreadyExists, InvalidArgument, NotFound
 from nearkin_server.cli.files import Force, check_new
 from nearkin_server.cli.output import Output
-from nearkin_server.cli.session import Session
+from nearkin_server.cli.session import Json, Session
 
 Collections = Annotated[
     list[str] | None, typer.Option("--collection", "-c", help="Only this one; repeat it.")
@@ -22,7 +22,7 @@ def backup(
     force: Force = False,
 ) -> None:
     """Copy collections and their aliases to a file, while the server goes on working."""
-    from nearkin_server.cli import archive
+    from nearkin_server.rpc import archive
 
     check_new(file, force)
     parts = archive.fetch(session.db, collections or [])
@@ -39,7 +39,7 @@ def restore(
     replicas: Annotated[int | None, typer.Option(min=1, help="On a cluster.")] = None,
 ) -> None:
     """Verify a backup, and load it. Its collections appear together, and replace nothing."""
-    from nearkin_server.cli import archive
+    from nearkin_server.rpc import archive
 
     session.creates = True
     with session.out.working("Verifying"):
@@ -71,7 +71,7 @@ def check(
     data: Annotated[Path, typer.Option(help="A data directory that no server has open.")] = Path(
         "nearkin-data"
     ),
-    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Verify every checksum in a data directory. The exit status is 1 if data is damaged."""
     from nearkin_server.engine.check import check_directory

@@ -9,12 +9,12 @@ import typer
 from nearkin.errors import FailedPrecondition
 from nearkin_server.cli import serve
 from nearkin_server.cli.output import Output
+from nearkin_server.cli.session import Json
 
 app = typer.Typer(help="Run on several machines, with Ray and PostgreSQL.", no_args_is_help=True)
 
 Ray = Annotated[str, typer.Option(help="The address of Ray's head.", envvar="NEARKIN_CLUSTER_RAY")]
 Dsn = Annotated[str, typer.Option(help="PostgreSQL's DSN.", envvar="NEARKIN_CLUSTER_DSN")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.callback()
@@ -55,8 +55,14 @@ def up(
         path and path.absolute() for path in (tls_cert, tls_key, tls_client_ca, tls_ca, cache)
     )
     listener = Listener(
-        *("127.0.0.1", port, False, api_key or (), read_only_key or ()),
-        *(cert, key, client_ca, allow_no_auth, allow_no_tls),
+        port=port,
+        tls_cert=cert,
+        tls_key=key,
+        tls_client_ca=client_ca,
+        api_keys=api_key or (),
+        read_only_keys=read_only_key or (),
+        allow_no_auth=allow_no_auth,
+        allow_no_tls=allow_no_tls,
     )
     store = store if "://" in store else str(Path(store).absolute())
     plan = Plan(

@@ -48,4 +48,5 @@ def export_rows(
 
     writers.write(path, schema, pages())
     note = " It holds only their vectors." if path.suffix.lower() in writers.BARE else ""
+    note += " The scale is not in it; import it with --scale." if info.scale else ""
     out.result({"file": str(path), "rows": written}, f"Wrote {written:,} rows to {path}.{note}")

@@ -63,9 +63,7 @@ class Import:
         if info and scale and not info.scale:
             raise FailedPrecondition("--scale is fixed at creation; import into a new collection")
         if info:
-            settings = Settings(info.dim, info.metric, dtype=info.dtype, scale=info.scale)
-            stated = stated | {"dim": info.dim}
-            schema = Schema(settings, info.columns, info.feature_names)
+            schema, stated = schema_of(info), stated | {"dim": info.dim}
         else:
             stated = self._new_settings(stated, scale)
             schema = Schema(Settings(**stated))
@@ -172,6 +170,11 @@ class Import:
             f"Imported {rows:,} rows into {quoted(self._name)} "
             f"({settings.dim} dimensions, {settings.metric}, {settings.dtype}{scaled}).",
         )
+
+
+def schema_of(info: nearkin.CollectionInfo) -> Schema:
+    settings = Settings(info.dim, info.metric, dtype=info.dtype, scale=info.scale)
+    return Schema(settings, info.columns, info.feature_names)
 
 
 def in_file(error: InvalidArgument, table: Table, page: Page) -> InvalidArgument:

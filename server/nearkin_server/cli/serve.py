@@ -80,8 +80,16 @@ def serve(
 
     logs.configure(log_format == "json")
     listener = Listener(
-        *(host, port, native, api_key or (), read_only_key or ()),
-        *(tls_cert, tls_key, tls_client_ca, allow_no_auth, allow_no_tls),
+        host=host,
+        port=port,
+        native=native,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+        api_keys=api_key or (),
+        read_only_keys=read_only_key or (),
+        allow_no_auth=allow_no_auth,
+        allow_no_tls=allow_no_tls,
     )
     listener.check()
     monitor, fields = Monitor(slow_seconds), {}

@@ -23,6 +23,7 @@ CollectionOption = Annotated[
     str | None, typer.Option("--collection", "-c", help="Its name or alias, if there are several.")
 ]
 CollectionArgument = Annotated[str | None, typer.Argument(help="In place of --collection.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Where = Annotated[
     str | None, typer.Option(help="A filter, such as \"price < 50 and brand == 'a'\".")
 ]
@@ -51,7 +52,7 @@ class Session:
         allow_plaintext_key: Annotated[
             bool, _option("Send the key to a remote host without TLS.", "--allow-plaintext-key")
         ] = False,
-        json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+        json: Json = False,
     ) -> None:
         self.out = Output(json)
         #: Whether the command may make a new data directory.

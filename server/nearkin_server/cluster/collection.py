@@ -82,11 +82,11 @@ class ClusterCollection(Collection):
         self, shards: Sequence[int], work: Callable[[int, int], T], steady: bool = False
     ) -> list[T]:
         """Do work on one replica of each shard, all at once."""
-        own = self._members.own
+        own, deadline = self._members.own, workers.deadline()
         *others, last = sorted(shards, key=lambda shard: own in self.holders(shard))
 
         def apart(shard: int) -> T:
-            with workers.Allowance():
+            with workers.Allowance(deadline):
                 return self._on_one(shard, work, steady)
 
         futures = {shard: self._pool.submit(apart, shard) for shard in others}

@@ -13,7 +13,6 @@ from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 from nearkin_server.cluster import members
 from nearkin_server.cluster.node import Node, Plan
 from nearkin_server.cluster.postgres import Postgres
-from nearkin_server.storage.shared import Store
 
 _NAME = "nearkin"
 _PLACEMENT_SECONDS = 30
@@ -41,11 +40,10 @@ def up(address: str, plan: Plan, cpus: float) -> list[str]:
     """Start one node on each of as many hosts, and return their addresses once all serve."""
     plan.listener.check()
     plan.access()
-    Store(plan.store).names("")
     with _connected(address), closing(Postgres(plan.dsn)) as database:
         if _actors():
             raise FailedPrecondition("nearkin is up on this Ray cluster; take it down first")
-        members.prepare(database)
+        members.prepare(database, plan.store)
         database.query("DELETE FROM nodes")  # which ends any that are left of a lost cluster
         _stop_all()
         bundles = [{"CPU": cpus}] * plan.nodes

@@ -13,6 +13,7 @@ from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, No
 from nearkin_server import workers
 from nearkin_server.cluster.collection import ClusterCollection
 from nearkin_server.cluster.members import Members
+from nearkin_server.cluster.postgres import TAKE_LOCK
 from nearkin_server.engine.background import Background
 from nearkin_server.engine.engine import Engine
 from nearkin_server.engine.memory import MemoryBudget
@@ -20,15 +21,12 @@ from nearkin_server.engine.replica import Replica
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Database, Execute
 from nearkin_server.storage.entries import Head
-from nearkin_server.storage.log import Log
+from nearkin_server.storage.log import Log, latest_states
 from nearkin_server.storage.shared import SharedFiles, Store
 
 logger = logging.getLogger(__name__)
 
 _FOLLOW_SECONDS = 0.1
-_STATES = """SELECT collection, shard, version, (
-    SELECT max(position) FROM entries WHERE entries.collection = manifests.collection
-) FROM manifests"""
 
 
 class ClusterEngine(Engine):
@@ -97,7 +95,7 @@ class ClusterEngine(Engine):
         Log(self._database, uid).create(execute, head, settings.shards)
 
     def _remove(self, names: Names, name: str, execute: Execute) -> Names:
-        execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", names.uids[name])
+        execute(TAKE_LOCK, names.uids[name])
         Log(self._database, names.uids[name]).remove(execute)
         return super()._remove(names, name, execute)
 
@@ -115,21 +113,23 @@ class ClusterEngine(Engine):
         uids = set(self.names().uids.values())
         for uid in known - uids:
             self._collections.pop(uid, None)
+            self._errors.pop(uid, None)
             for key in [key for key in list(self._replicas) if key[0] == uid]:
                 self._replicas.pop(key).close()
                 self._opening.pop(key, None)
             shutil.rmtree(self._cache / uid[1:], ignore_errors=True)
             self._store.remove_folder(uid[1:])
-        for uid, shard, version, position in self._database.query(_STATES):
+        for uid, shard, version, position in latest_states(self._database):
             with self._logged(uid), workers.Allowance(alone=True):
                 if self._members.own in self.collection(uid).holders(shard):
-                    self.replica(uid, shard).follow(position or 0, version)
+                    self.replica(uid, shard).follow(position, version)
 
     @contextmanager
     def _logged(self, subject: str) -> Iterator[None]:
         """A failure is logged once, and the next round tries again."""
         try:
             yield
+            self._errors.pop(subject, None)
         except NotFound:
             pass  # it has been dropped
         except Exception as error:

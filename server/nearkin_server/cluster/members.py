@@ -8,19 +8,18 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from random import random
 from typing import Any, NamedTuple
 
 from nearkin._operations.base import Rpc
 from nearkin._transport.blocking import Link
-from nearkin._transport.common import RESPONSES
 from nearkin._transport.endpoint import Endpoint
 from nearkin.errors import FailedPrecondition, Unavailable
 from nearkin_server.storage import log
 from nearkin_server.storage.catalogue import Catalogue
 from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import FORMAT
+from nearkin_server.storage.shared import Store
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ SILENT_SECONDS = 4
 _BEAT_SECONDS = 0.5
 _SHUNNED_SECONDS = 2
 _TABLES = [
-    "CREATE TABLE IF NOT EXISTS format (one INTEGER PRIMARY KEY, version INTEGER NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS format (one INTEGER PRIMARY KEY, version INTEGER, cluster TEXT)",
     """CREATE TABLE IF NOT EXISTS nodes (
         number INTEGER PRIMARY KEY, life TEXT NOT NULL, address TEXT NOT NULL,
         pid INTEGER NOT NULL, memory BIGINT NOT NULL, seen TIMESTAMPTZ NOT NULL)""",
@@ -44,14 +43,29 @@ class Member(NamedTuple):
     is_alive: bool
 
 
-def prepare(database: Database) -> None:
-    """Make the tables, unless they are there; refuse those of a newer format."""
+def prepare(database: Database, store_url: str) -> None:
+    """Make the tables and mark the store, unless that is done; refuse a newer format."""
     database.create_tables(_TABLES[:1])
-    database.query("INSERT INTO format VALUES (1, ?) ON CONFLICT DO NOTHING", FORMAT)
-    if (found := database.query("SELECT version FROM format")[0][0]) > FORMAT:
-        raise FailedPrecondition(f"the database has format {found}; upgrade nearkin")
-    database.create_tables(_TABLES + log.TABLES)
+    if not database.query("SELECT 1 FROM format"):
+        Store(store_url, cluster := uuid.uuid4().hex).mark()
+        database.query(
+            "INSERT INTO format VALUES (1, ?, ?) ON CONFLICT DO NOTHING", FORMAT, cluster
+        )
+    open_store(database, store_url)
+    # Vectors do not compress, and trying to takes longer than writing them.
+    database.create_tables(
+        [*_TABLES, *log.TABLES, "ALTER TABLE entries ALTER body SET STORAGE EXTERNAL"]
+    )
     Catalogue(database).create()
+
+
+def open_store(database: Database, url: str) -> Store:
+    [(version, cluster)] = database.query("SELECT version, cluster FROM format")
+    if version > FORMAT:
+        raise FailedPrecondition(f"the database has format {version}; upgrade nearkin")
+    store = Store(url, cluster)
+    store.check()
+    return store
 
 
 def read_members(database: Database) -> list[Member]:
@@ -89,8 +103,8 @@ class Members:
                 if not self._database.query(update, memory(), self._life):
                     return
                 self.refresh()
-            except Unavailable as error:
-                logger.warning("%s", error)
+            except Exception as error:
+                logger.warning("the heartbeat failed: %s", error)
             time.sleep(_BEAT_SECONDS)
 
     def refresh(self) -> None:
@@ -100,6 +114,9 @@ class Members:
             silent = [self._links.pop(address) for address in self._links.keys() - living]
         for link in silent:  # this ends the calls that wait for a frozen node
             link.close()
+
+    def most_memory(self) -> int:
+        return max((m.memory for m in self._members.values() if m.is_alive), default=0)
 
     def holders(self, uid: str, shard: int, replicas: int) -> list[int]:
         """The nodes that hold a shard. The first that lives leads it."""
@@ -132,11 +149,10 @@ class Members:
         address = self._members[number].address
         with self._lock:
             if address not in self._links:
-                self._links[address] = Link(replace(self._access, addresses=(address,)), address)
+                self._links[address] = Link(self._access, address)
             link = self._links[address]
         try:
-            data = link.call(rpc, rpc.request.SerializeToString(), self._access.deadline(rpc))
+            return link.call(rpc, self._access.deadline(rpc))
         except Unavailable:
             self._shunned[number] = time.monotonic() + _SHUNNED_SECONDS
             raise
-        return RESPONSES[rpc.method].FromString(data)

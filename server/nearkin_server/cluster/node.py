@@ -19,14 +19,13 @@ from nearkin._transport.endpoint import Endpoint
 from nearkin.errors import InvalidArgument
 from nearkin_server import logs
 from nearkin_server.cluster.engine import ClusterEngine
-from nearkin_server.cluster.members import Members
+from nearkin_server.cluster.members import Members, open_store
 from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.engine.memory import MemoryBudget
 from nearkin_server.rpc.access import Listener
 from nearkin_server.rpc.monitoring import Monitor
 from nearkin_server.rpc.server import serving, tune_process
 from nearkin_server.storage.files import make_directory
-from nearkin_server.storage.shared import Store
 
 logger = logging.getLogger(__name__)
 
@@ -99,8 +98,8 @@ class Node:
             stack.enter_context(monitor.serving(plan.metrics_host, plan.metrics_port))
         database = stack.enter_context(closing(Postgres(plan.dsn)))
         members = Members(database, self._number, plan.nodes, plan.access())
-        memory, cache = MemoryBudget(plan.memory), self._new_cache(stack)
-        engine = ClusterEngine(database, Store(plan.store), cache, members, memory)
+        memory, cache = MemoryBudget(plan.memory, members.most_memory), self._new_cache(stack)
+        engine = ClusterEngine(database, open_store(database, plan.store), cache, members, memory)
         stack.callback(engine.close)
 
         def beat() -> None:

@@ -8,12 +8,13 @@ from typing import Any
 import psycopg
 from psycopg_pool import ConnectionPool
 
-from nearkin.errors import InvalidArgument, ResourceExhausted, Unavailable
+from nearkin.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, Unavailable
 from nearkin_server.storage.database import Execute
 
 #: A node that freezes in the middle of a write holds up other writers for at most this long.
 IDLE_SECONDS = 15
 _CONNECTIONS = 24
+TAKE_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))"
 
 
 class Postgres:
@@ -43,7 +44,7 @@ class Postgres:
     def transaction(self, lock: str | None = None) -> Iterator[Execute]:
         with self._translated(), self._pool.connection() as connection, connection.transaction():
             if lock:  # later statements see all that the lock's last holder committed
-                connection.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [lock])
+                _execute(connection, TAKE_LOCK, lock)
             else:
                 connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             yield partial(_execute, connection)
@@ -57,9 +58,6 @@ class Postgres:
             execute("CREATE SCHEMA IF NOT EXISTS nearkin")
             for statement in statements:
                 execute(statement)
-            # Vectors do not compress, and trying to takes longer than writing them.
-            if "entries" in "".join(statements):
-                execute("ALTER TABLE entries ALTER body SET STORAGE EXTERNAL")
 
     def reclaim(self) -> None:
         """Its autovacuum does this."""
@@ -77,6 +75,8 @@ class Postgres:
             if hasattr(self, "_pool"):
                 self._pool.drain()  # after a restart, its other connections are dead too
             raise Unavailable(f"PostgreSQL cannot be reached: {error}".splitlines()[0]) from None
+        except psycopg.Error as error:
+            raise FailedPrecondition(f"PostgreSQL refused: {error}".splitlines()[0]) from error
 
 
 def _configure(connection: Any) -> None:

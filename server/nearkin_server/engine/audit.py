@@ -96,7 +96,8 @@ class _Survey:
         self._shares = np.zeros((2, size))
         self._suggested: Any = np.zeros(size, np.int64 if task == "classify" else np.float64)
         self._hashes = np.zeros(size, np.uint64)
-        self._pairs = [np.empty((2, 0), np.int64)]
+        #: Links between near-duplicates.
+        self._pairs = np.empty((2, 0), np.int64)
 
         self.radius, self._temperature = radius or 0.0, 1.0
         if size > 1:
@@ -125,7 +126,10 @@ class _Survey:
         else:
             self.isolation[rows], self.nearest[rows] = distances.mean(axis=1), distances[:, 0]
             near = (distances <= self.radius) | same_point(distances, self._settings.metric)
-            self._pairs.append(np.stack([rows[near.nonzero()[0]], others[near]]))
+            self._pairs = np.hstack([self._pairs, [rows[near.nonzero()[0]], others[near]]])
+            if self._pairs.shape[1] > 2 * self.size:  # one link for each row says as much
+                members, groups = faults.groups_of(self.size, *self._pairs)
+                self._pairs = np.stack([members, members[groups.searchsorted(groups)]])
 
         if self._voters < self.size:
             queries, rows = queries.take(self._labelled[rows]), rows[self._labelled[rows]]
@@ -144,7 +148,7 @@ class _Survey:
         if self._settings.metric == "dot":
             _, firsts, alike = np.unique(self._hashes, return_index=True, return_inverse=True)
             return np.arange(self.size), firsts[alike]
-        left, right = np.concatenate(self._pairs, axis=1)
+        left, right = self._pairs
         return left, right
 
     def verdicts(self) -> tuple[Mask, Doubles, Column, Column]:

@@ -73,4 +73,5 @@ def no_voters(source: Source, scope: Scope) -> FailedPrecondition:
         return FailedPrecondition("the collection is empty, so no row can vote")
     rows = "no row" if scope.where is None else "no row that matches the filter"
     what = "a label" if scope.having == LABEL else f"a value in {quoted(scope.having)}"
-    return FailedPrecondition(f"{rows} has {what}, so none can vote")
+    advice = "; write labels, or name a field as the target" if scope.having == LABEL else ""
+    return FailedPrecondition(f"{rows} has {what}, so none can vote{advice}")

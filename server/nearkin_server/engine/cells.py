@@ -29,13 +29,13 @@ class Cells:
     def of(cls, column: Column) -> "Cells":
         return cls(to_arrow(column))
 
-    def take(self, rows: Ints) -> Column:
+    def take(self, rows: Ints, for_reply: bool = True) -> Column:
         if not self._is_text:
             type, values, present = self._numbers
             return Column(type, values.take(rows), None if present is None else present.take(rows))
         workers.expect(len(rows) * 2e-7)
         # A few long cells, asked for many times over, could exhaust the memory.
-        if len(rows) * self.array.nbytes > limits.REPLY_BYTES and len(rows) > 64:
+        if for_reply and len(rows) * self.array.nbytes > limits.REPLY_BYTES and len(rows) > 64:
             size = self._text_bytes.take(rows).sum()
             workers.expect(size * 2e-9)
             if size > limits.REPLY_BYTES:

@@ -9,7 +9,7 @@ from nearkin import _limits as limits
 from nearkin._columns import ID, LABEL, Column, concatenate
 from nearkin._schema import Schema
 from nearkin._vectors import Floats, Matrix, lengths
-from nearkin.errors import InvalidArgument
+from nearkin.errors import InvalidArgument, NotFound
 from nearkin_server import workers
 from nearkin_server.engine.reads import fetch
 from nearkin_server.engine.sieve import Exclusion, Fetch, Sieve, sift
@@ -76,8 +76,11 @@ def within(
 
 def similar(
     source: Source, origin: Source | None, ids: Column, skip: bool, options: Options
-) -> Neighbors:
-    """Search with the vectors that these ids have in `origin`, or here and without themselves."""
+) -> tuple[Neighbors, Mask]:
+    """Search with the vectors that these ids have in `origin`, or here and without themselves.
+
+    It also tells which of the ids were found.
+    """
     settings = (origin or source).head.schema.settings
     size = ids.size * settings.dim * settings.precision.itemsize
     limits.check("the bytes of the ids' vectors", size, limits.REPLY_BYTES)
@@ -88,7 +91,7 @@ def similar(
         exclusion = options.exclusion.checked(source.head.schema, ids.size).for_some(found)
         options = options._replace(exclusion=exclusion)
     own = [] if origin else [Exclusion(ids.take(found), np.ones(queries.size, np.int64))]
-    return _select(source, _nearest(source, queries, options), queries.size, options, own)
+    return _select(source, _nearest(source, queries, options), queries.size, options, own), found
 
 
 def recommend(
@@ -97,10 +100,13 @@ def recommend(
     positive: Examples,
     negative: Examples,
     strategy: Strategy,
+    skip: bool,
     options: Options,
 ) -> Neighbors:
-    likes = _read_examples(source, origin, positive, "positive")
-    dislikes = _read_examples(source, origin, negative, "negative")
+    likes = _read_examples(source, origin, positive, skip, "positive")
+    dislikes = _read_examples(source, origin, negative, skip, "negative")
+    if likes is None and positive.ids and positive.ids.size:
+        raise NotFound("none of the positive examples is known")
     if likes is None:
         raise InvalidArgument("recommend needs at least one positive example")
     if strategy == "best":
@@ -212,7 +218,7 @@ class _Weighted(NamedTuple):
 
 
 def _read_examples(
-    source: Source, origin: Source | None, examples: Examples, what: str
+    source: Source, origin: Source | None, examples: Examples, skip: bool, what: str
 ) -> _Weighted | None:
     ids, matrix, weights = examples
     if ids and matrix:
@@ -224,7 +230,8 @@ def _read_examples(
     if len(weights) and not ((weights >= 1e-100) & (weights <= 1e100)).all():
         raise InvalidArgument(f"the {what} weights must be positive and finite")
     if ids and count:
-        matrix = _stored_vectors(origin or source, ids)[1]
+        found, matrix = _stored_vectors(origin or source, ids, skip)
+        count, weights = len(matrix.values), weights[found] if len(weights) else weights
     if not matrix or not count:
         return None
     queries = queries_of(source.head.schema, matrix, what)

@@ -28,7 +28,7 @@ class Memo:
             with self._lock:  # callers that come together compute it once
                 good_until, value = self._values.get(key, (-1, None))
                 if changes > good_until:
-                    value = compute()
+                    good_until, value = changes + drift * source.count(scope), compute()
                     kept = dict(list(self._values.items())[-_KEPT:])
-                    self._values = kept | {key: (changes + drift * source.count(scope), value)}
+                    self._values = kept | {key: (good_until, value)}
         return cast(T, value)

@@ -1,8 +1,11 @@
 """The memory that a server allows itself."""
 
+import ctypes
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+import pyarrow
 
 from nearkin.errors import ResourceExhausted
 
@@ -32,10 +35,19 @@ def system_limit(root: Path = Path("/")) -> int:
     return int(min(limits))
 
 
+def release_freed() -> None:
+    """Allocators keep what a load has freed, and it would count against the budget."""
+    pyarrow.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)
+
+
 class MemoryBudget:
     """Counts the memory that the kernel cannot take back: all but the pages of mapped files."""
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, elsewhere: Callable[[], int] = int) -> None:
+        """`elsewhere` tells the most that another node uses, since a write may go to any."""
+        self._elsewhere = elsewhere
         self.limit = limit or int(_SHARE_OF_LIMIT * system_limit())
         self._process = psutil.Process()
 
@@ -47,7 +59,9 @@ class MemoryBudget:
         return max(self.limit - self.used(), 0)
 
     def admit(self, write_bytes: int) -> None:
-        if (used := self.used()) + _COPIES_OF_A_WRITE * write_bytes > self.limit:
+        if (
+            used := max(self.used(), self._elsewhere())
+        ) + _COPIES_OF_A_WRITE * write_bytes > self.limit:
             raise ResourceExhausted(
                 f"the write would exceed the memory budget: {used >> 20:,} of "
                 f"{self.limit >> 20:,} MiB are in use; delete rows or raise --memory"

@@ -147,7 +147,7 @@ def _calibration(
     scope, k = ballot.scope._replace(having=ballot.target), max(poll.k, pool)
     condition = None if scope.where is None else compile_filter(scope.where, source.head.schema).key
     key = (pool, ballot.target, poll[:3], condition, scope.recall)
-    rows = min(_CALIBRATION_ROWS, limits.NEIGHBORS // k)
+    rows = min(_CALIBRATION_ROWS, limits.NEIGHBORS // (k + 1))
     return memo.get(
         key, source, scope, _CALIBRATION_DRIFT, lambda: fit(hold_trial(source, scope, rows, k))
     )

@@ -9,6 +9,7 @@ from nearkin._columns import ID
 from nearkin.errors import DataLoss
 from nearkin_server.engine.apply import apply, stamped
 from nearkin_server.engine.background import Background
+from nearkin_server.engine.cells import Cells
 from nearkin_server.engine.persistence import files_in
 from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Overtaken, Shard
@@ -21,28 +22,33 @@ from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.log import Log, Manifest, Trimmed
 from nearkin_server.storage.shared import SharedFiles
 
+_KEPT_BYTES = 256 << 20
+
 
 class _Kept:
-    """Snapshots by position: at most so many, for so long after their last use."""
+    """Snapshots by position: up to a count and a size, for a time after their last use."""
 
     def __init__(self, count: int, seconds: float) -> None:
         self._count, self._seconds = count, seconds
-        self._snapshots = OrderedDict[int, tuple[float, Snapshot]]()
+        self._snapshots = OrderedDict[int, tuple[float, Snapshot, int]]()
         self._lock = threading.Lock()
 
     def get(self, position: int) -> Snapshot | None:
-        return self._snapshots.get(position, (0, None))[1]
+        return self._snapshots.get(position, (0, None, 0))[1]
 
-    def add(self, snapshot: Snapshot) -> None:
+    def add(self, snapshot: Snapshot, size: int = 0) -> None:
         with self._lock:
-            self._snapshots[snapshot.head.position] = time.monotonic() + self._seconds, snapshot
+            until = time.monotonic() + self._seconds
+            self._snapshots[snapshot.head.position] = until, snapshot, size
             self._snapshots.move_to_end(snapshot.head.position)
         self.expire()
 
     def expire(self) -> None:
         with self._lock:
             while (kept := self._snapshots) and (
-                len(kept) > self._count or next(iter(kept.values()))[0] < time.monotonic()
+                len(kept) > self._count
+                or (len(kept) > 4 and sum(own[2] for own in kept.values()) > _KEPT_BYTES)
+                or next(iter(kept.values()))[0] < time.monotonic()
             ):
                 kept.popitem(last=False)
 
@@ -97,11 +103,7 @@ class Replica(Shard):
                     self._open()
             finally:
                 self._checkpointing.release()
-        try:
-            self._replay(position)
-        except Trimmed:
-            self._open()
-            self.follow(position)
+        self.catch_up(position)
 
     def status(self) -> Status:
         return status_of(self, self._watch, self._upkeep.error)
@@ -123,10 +125,12 @@ class Replica(Shard):
         with self._checkpointing:  # downloads are not swept while they are loaded
             super().sweep()
 
-    def _replay(self, position: int) -> None:
-        with self.lock:
-            for entry in self.log.entries(self.snapshot.head.position, position):
-                self._apply(entry)
+    def catch_up(self, position: int) -> None:
+        try:
+            self._replay(position)
+        except Trimmed:  # a checkpoint has overtaken this replica
+            self._open()
+            self.catch_up(position)
 
     def _own(self, entry: Entry) -> Entry:
         batch = stamped(entry)
@@ -134,8 +138,11 @@ class Replica(Shard):
         return entry._replace(batch=batch.take(owners == self.number))
 
     def _apply(self, entry: Entry) -> None:
-        self._recent.add(self.snapshot)
+        before = self.snapshot
+        self._recent.add(before)
         super()._apply(self._own(entry))
+        replaced = _cells(before) - _cells(self.snapshot)  # an update copies whole columns
+        self._recent.add(before, sum(cells.array.nbytes for cells in replaced))
 
     def _open(self) -> None:
         """Start again from the latest manifest. Reads go on while its files are fetched."""
@@ -176,3 +183,7 @@ class Replica(Shard):
     def _doubt(self, manifest: Manifest) -> None:
         """Files that this one names may be removed by whoever replaced the manifest."""
         self._is_astray = True
+
+
+def _cells(snapshot: Snapshot) -> set[Cells]:
+    return {cells for segment in snapshot.segments for cells in segment.columns.values()}

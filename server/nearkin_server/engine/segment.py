@@ -48,7 +48,9 @@ class Body:
         )
         pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
         while len(pending):  # strings can share a hash
-            pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
+            pending = pending[
+                self.keys[ID].take(found[pending], False).values != ids.values[pending]
+            ]
             found[pending] = -1
             places[pending] += 1
             pending = pending[places[pending] < len(keys)]
@@ -118,11 +120,13 @@ class Segment:
             return cells
         return self.body.lots if name == LOT else Cells(pa.nulls(self.body.size, ARROW_TYPES[type]))
 
-    def take(self, name: str, types: Mapping[str, ColumnType], rows: Ints) -> Column:
+    def take(
+        self, name: str, types: Mapping[str, ColumnType], rows: Ints, for_reply: bool
+    ) -> Column:
         cells = (
             self.body.lots if name == LOT else self.body.keys.get(name) or self.columns.get(name)
         )
-        return cells.take(rows) if cells else gaps(len(rows), types.get(name, "null"))
+        return cells.take(rows, for_reply) if cells else gaps(len(rows), types.get(name, "null"))
 
     def find(self, ids: Column) -> Ints:
         """The live row of each id, or -1."""

@@ -55,12 +55,10 @@ class Shard:
                 self._apply(entry)
 
     def catch_up(self, position: int) -> None:
-        with self.lock:
-            try:
-                for entry in self.log.entries(self.snapshot.head.position, position):
-                    self._apply(entry)
-            except Trimmed:
-                raise DataLoss(f"{self.log.database.name} is damaged: writes are missing") from None
+        try:
+            self._replay(position)
+        except Trimmed:
+            raise DataLoss(f"{self.log.database.name} is damaged: writes are missing") from None
 
     def rearrange(self, change: Callable[[Sequence[Segment]], Sequence[Segment]]) -> None:
         """Replace the segments with others that hold the same rows."""
@@ -81,7 +79,7 @@ class Shard:
                 if snapshot is not self.saved:
                     self._save(snapshot)
                     with self.lock:
-                        self.logged_bytes -= logged
+                        self.logged_bytes = max(self.logged_bytes - logged, 0)
             finally:
                 self.sweep()
 
@@ -91,6 +89,11 @@ class Shard:
         names = self.store.sweepable()
         keep = files_in(self.manifest.segments) | self.store.files_of(self.snapshot.segments)
         self.store.files.remove(names - {file.name for file in keep | self._doubtful})
+
+    def _replay(self, position: int) -> None:
+        with self.lock:
+            for entry in self.log.entries(self.snapshot.head.position, position):
+                self._apply(entry)
 
     def _apply(self, entry: Entry) -> None:
         self.snapshot = apply(self.snapshot, entry, self.claimed)

@@ -125,7 +125,9 @@ class Snapshot:
         found = rows >= 0
         return found, Places(0 if len(self.segments) == 1 else segments[found], rows[found])
 
-    def columns(self, places: Places, names: Sequence[str]) -> dict[str, Column]:
+    def columns(
+        self, places: Places, names: Sequence[str], for_reply: bool = True
+    ) -> dict[str, Column]:
         types = self.head.schema.types
         if not len(places.rows):
             return {
@@ -135,10 +137,12 @@ class Snapshot:
 
         if isinstance(places.segments, int):
             segment, rows = self.segments[places.segments], places.rows
-            return {name: segment.take(name, types, rows) for name in names}
+            return {name: segment.take(name, types, rows, for_reply) for name in names}
         groups, back = self._grouped(places)
         return {
-            name: concatenate([own.take(name, types, rows) for own, rows in groups]).take(back)
+            name: concatenate(
+                [own.take(name, types, rows, for_reply) for own, rows in groups]
+            ).take(back)
             for name in names
         }
 

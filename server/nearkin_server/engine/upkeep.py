@@ -14,6 +14,7 @@ from nearkin_server import workers
 from nearkin_server.engine import policy
 from nearkin_server.engine.apply import is_tail_sized
 from nearkin_server.engine.background import Background, Task
+from nearkin_server.engine.memory import release_freed
 from nearkin_server.engine.merging import Merge
 from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.segment import Body, Segment
@@ -78,8 +79,10 @@ class Upkeep:
             if self._needs_checkpoint(now):
                 self._saving = True
                 return self._task(self._checkpoint)
-            if shard.saved is shard.snapshot and not shard.claimed and not self._plan(False)[0]:
+            is_quiet = now - shard.last_write > LOAD_PAUSE and not shard.claimed
+            if is_quiet and shard.saved is shard.snapshot and not self._plan(False)[0]:
                 self._idle_at = shard.snapshot
+                return self._task(self._tidy, reports=False)
         return None
 
     def next_contest(self) -> Task | None:
@@ -215,14 +218,14 @@ class Upkeep:
     def _checkpoint(self) -> None:
         try:
             self._check_open()
-            self._save()
+            self._shard.checkpoint()
         finally:
             self._saving = False
 
-    def _save(self) -> None:
-        self._shard.checkpoint()
-        if time.monotonic() - self._shard.last_write > LOAD_PAUSE:
-            self._shard.log.database.reclaim()
+    def _tidy(self) -> None:
+        self._check_open()
+        self._shard.log.database.reclaim()
+        release_freed()
 
     def _merge(
         self, sources: Sequence[Segment], index: bool, slot: "threading.Lock | None" = None
@@ -254,7 +257,9 @@ class Upkeep:
                 self._changed.notify_all()
             if slot:
                 slot.release()
-        self._save()
+        self._shard.checkpoint()
+        if slot:
+            release_freed()
 
     @contextmanager
     def _workspace(self) -> Iterator[str]:
@@ -318,7 +323,7 @@ class Upkeep:
             self._check_open()
         finally:
             self._background.contest.release()
-        self._save()
+        self._shard.checkpoint()
 
     def _optimize(self) -> None:
         shard, limits = self._shard, self._limits

@@ -16,7 +16,13 @@ from google.protobuf.message import DecodeError
 import nearkin
 from nearkin import _limits as limits
 from nearkin._operations.base import Rpc, request_id
-from nearkin.errors import DataLoss, FailedPrecondition, InvalidArgument, NearkinError
+from nearkin.errors import (
+    AlreadyExists,
+    DataLoss,
+    FailedPrecondition,
+    InvalidArgument,
+    NearkinError,
+)
 from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.storage.files import replacing
 
@@ -89,7 +95,7 @@ def load(
     settings: dict[str, Any],
 ) -> None:
     """Restore the collections in `names`, as the names given there. All appear, or none."""
-    publication, uid = pb.Publication(), ""
+    publication, uid, may_exist = pb.Publication(), "", False
 
     def send(**step: Any) -> Any:
         return db._transport.call(
@@ -110,9 +116,11 @@ def load(
                 publication.uids.append(uid := send(begin=state).uid)
             else:
                 uid = ""
-    except BaseException:
-        with suppress(NearkinError):
-            for uid in publication.uids:
-                db.drop_collection(uid)
+        may_exist = True
+        send(publish=publication)
+    except BaseException as error:
+        if not may_exist or isinstance(error, AlreadyExists):
+            with suppress(NearkinError):
+                for uid in publication.uids:
+                    db.drop_collection(uid)
         raise
-    send(publish=publication)

@@ -13,8 +13,8 @@ from nearkin_server.engine import reads, writes
 from nearkin_server.engine.ballots import with_default_vote
 from nearkin_server.engine.engine import STAGED, Engine, staged_name
 from nearkin_server.engine.source import BORN, STAMP, Scope, Source
-from nearkin_server.rpc.collections import request_of
 from nearkin_server.rpc.evaluate import read_default_vote
+from nearkin_server.rpc.tokens import request_of
 from nearkin_server.storage.entries import Head
 
 _RENEWAL_SECONDS = 10

@@ -2,24 +2,12 @@
 
 from typing import Any
 
-from nearkin import _limits as limits
 from nearkin import _wire as wire
-from nearkin.errors import InvalidArgument
 from nearkin.v1 import collections_pb2 as pb
 from nearkin_server.engine.engine import Engine
-from nearkin_server.storage.database import checksum
-from nearkin_server.storage.requests import Request
+from nearkin_server.rpc.tokens import read_token, request_of, token
 
 _POLL_SECONDS = 1.0
-
-
-def request_of(message: Any) -> Request | None:
-    if not message.request_id:
-        return None
-    digest = checksum(message.SerializeToString(deterministic=True))
-    return Request(
-        limits.check_name("request_id", message.request_id), type(message).__name__ + digest
-    )
 
 
 def create_collection(engine: Engine, request: pb.CreateCollectionRequest) -> Any:
@@ -63,20 +51,6 @@ def optimize(engine: Engine, request: pb.OptimizeRequest) -> Any:
     )
     done = collection.optimize(not request.token, _POLL_SECONDS)
     return pb.OptimizeResponse(token="" if done else token(collection.uid))
-
-
-def token(uid: str, *numbers: int) -> str:
-    """Lets a later call go on in the same collection, wherever its alias has moved."""
-    return ":".join([uid, *map(str, numbers)])
-
-
-def read_token(text: str, numbers: int) -> tuple[Any, ...]:
-    uid, *parts = text.split(":", numbers)
-    if len(parts) != numbers or not all(
-        p.isascii() and p.isdecimal() and len(p) < 19 for p in parts
-    ):
-        raise InvalidArgument(f"{limits.quoted(text)} is not a token from an earlier response")
-    return uid, *map(int, parts)
 
 
 def _describe(engine: Engine, reference: str) -> pb.CollectionInfo:

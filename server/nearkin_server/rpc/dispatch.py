@@ -5,6 +5,7 @@ it announces more work than `_QUICK_SECONDS`, it is abandoned and goes to a pool
 """
 
 import asyncio
+import itertools
 import math
 import time
 from collections import Counter
@@ -18,7 +19,7 @@ from nearkin import _limits as limits
 from nearkin.errors import DeadlineExceeded, InvalidArgument, NearkinError, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
-from nearkin_server.rpc.methods import Method, parse
+from nearkin_server.rpc.methods import Method, explained, parse
 from nearkin_server.rpc.monitoring import Monitor
 
 _QUICK_SECONDS = 0.003
@@ -84,6 +85,7 @@ class Dispatcher:
         self.arriving = 0
         #: How many unary calls are likely to be waiting together.
         self._crowd = 1
+        self._probes = itertools.cycle([False] * 127 + [True])
         self._waiting: list[Call] = []
         self._gathering: asyncio.Event | None = None
         # More threads than cores, so that a long call does not hold up shorter ones. A node's
@@ -108,7 +110,8 @@ class Dispatcher:
         self._gathering = gathering = asyncio.Event()
         try:
             await asyncio.sleep(0)  # calls that the loop has ready now can join
-            if self.arriving > 0 or (self._crowd > 1 and unary):
+            # Calls can be waiting inside grpcio unseen, so now and then one looks for them.
+            if self.arriving > 0 or (unary and (self._crowd > 1 or next(self._probes))):
                 await self._gather_arrivals()
         finally:
             waiting, self._waiting, self._gathering = self._waiting, [], None
@@ -231,14 +234,17 @@ class Dispatcher:
                 request.queries.packed = b"".join([call.data for call in group])
                 request.queries.rows = sum(sizes)
             responses = first.method.run(self.engine, request, sizes if len(group) > 1 else None)
-        except NearkinError as error:
-            if len(group) == 1:
-                first.result = error
-            else:  # each call has its own fate
-                for call in group:
+            for call, response in zip(group, responses, strict=True):
+                call.result = response.SerializeToString()
+        except workers.NotQuick:
+            raise
+        except Exception as error:
+            if len(group) > 1 and isinstance(error, InvalidArgument | ResourceExhausted):
+                for call in group:  # the fault may be that of one, or of their joint size
                     self._run([call])
-            return
-        if first.method.merges:
-            self._monitor.merged(len(group))
-        for call, response in zip(group, responses, strict=True):
-            call.result = response.SerializeToString()
+            else:
+                for call in group:
+                    call.result = explained(first.method.name, error)
+        else:
+            if first.method.merges:
+                self._monitor.merged(len(group))

@@ -11,8 +11,8 @@ from nearkin_server.engine import evaluation, writes
 from nearkin_server.engine.ballots import task_for
 from nearkin_server.engine.engine import Engine
 from nearkin_server.engine.source import Scope
-from nearkin_server.rpc.collections import request_of
 from nearkin_server.rpc.rows import where_of
+from nearkin_server.rpc.tokens import request_of
 from nearkin_server.storage.entries import DefaultVote
 
 _SAMPLE = 10_000

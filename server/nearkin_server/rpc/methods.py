@@ -73,6 +73,8 @@ def backup_parts(engine: Engine, request: Any) -> Iterator[Any]:
 
 
 def explained(method: str, error: Exception) -> NearkinError:
+    if isinstance(error, NearkinError):
+        return error
     if isinstance(error, MemoryError):
         return ResourceExhausted("the server is out of memory")
     if isinstance(error, OSError) and error.errno in (

@@ -3,8 +3,8 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
@@ -78,7 +78,10 @@ class Monitor:
             name: GaugeMetricFamily(f"nearkin_collection_{name}", help, labels=["collection"])
             for name, help in (_GAUGES | {"up": "0 if it cannot be served."}).items()
         }
-        for name, uid in engine.names().uids.items():
+        uids: Mapping[str, str] = {}
+        with suppress(NearkinError):  # the other metrics matter most when this fails
+            uids = engine.names().uids
+        for name, uid in uids.items():
             try:
                 status = vars(engine.collection(uid).status()) | {"up": 1}
                 status["background_error"] = bool(status["background_error"])

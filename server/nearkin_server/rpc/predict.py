@@ -17,7 +17,7 @@ from nearkin_server.rpc.search import Sizes, scope_of, spans, write_neighbors
 
 def classify(engine: Engine, request: pb.ClassifyRequest, sizes: Sizes) -> list[Any]:
     [collection] = engine.resolve(request.collection)
-    source, ballot = collection.source(), _ballot(request)
+    source, ballot = collection.source(lasting=request.HasField("coverage")), _ballot(request)
     ties: Ties = wire.TIES.name(request.ties) or "nearest"
     matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
     poll, tally, labels, sets = predictions.classify(source, collection.memo, matrix, ballot, ties)
@@ -51,10 +51,8 @@ def classify(engine: Engine, request: pb.ClassifyRequest, sizes: Sizes) -> list[
 def regress(engine: Engine, request: pb.RegressRequest, sizes: Sizes) -> list[Any]:
     [collection] = engine.resolve(request.collection)
     matrix, packed = wire.read_matrix(request.queries), wire.is_packed(request.queries)
-    ballot = _ballot(request)
-    poll, values, spread, margins = predictions.regress(
-        collection.source(), collection.memo, matrix, ballot
-    )
+    source, ballot = collection.source(lasting=request.HasField("coverage")), _ballot(request)
+    poll, values, spread, margins = predictions.regress(source, collection.memo, matrix, ballot)
     responses = []
     for own, _ in spans(sizes, poll.voters.counts):
         responses.append(response := pb.RegressResponse())

@@ -11,7 +11,7 @@ from nearkin_server.engine import reads, writes
 from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.engine import Engine
 from nearkin_server.engine.source import Scope
-from nearkin_server.rpc.collections import read_token, request_of, token
+from nearkin_server.rpc.tokens import read_token, request_of, token
 
 _PAGE_ROWS = 10_000
 

@@ -81,8 +81,10 @@ def within(engine: Engine, request: pb.WithinRequest) -> Any:
 
 def similar(engine: Engine, request: pb.SimilarRequest) -> Any:
     ids, options = wire.read_column(request.ids), _options(request, "k", _DEFAULT_K)
-    found = lookups.similar(*_sources(engine, request), ids, skips(request), options)
+    found, known = lookups.similar(*_sources(engine, request), ids, skips(request), options)
     response = pb.SimilarResponse()
+    if skips(request):
+        wire.write_array(response.neighbors.found, known, request.packed)
     write_neighbors(response.neighbors, found, request.packed)
     return response
 
@@ -93,6 +95,7 @@ def recommend(engine: Engine, request: pb.RecommendRequest) -> Any:
         _examples(request.positive),
         _examples(request.negative),
         wire.STRATEGY.name(request.strategy) or "average",
+        skips(request),
         _options(request, "k", _DEFAULT_K),
     )
     response = pb.RecommendResponse()

@@ -95,7 +95,7 @@ async def serve_until_signalled(
 def tune_process() -> None:
     """Settings that suit a process which does nothing but serve."""
     # By default a background thread may keep the interpreter from the event loop for 5 ms.
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(0.00005)
     pyarrow.array([workers.cores()])  # both import more at first use, which would stall a call
     gc.freeze()  # a full collection would walk every imported module, and stall calls
     with suppress(ValueError):  # each collection holds three descriptors

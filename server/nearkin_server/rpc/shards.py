@@ -1,5 +1,6 @@
 """How one node of a cluster reads a shard on another: both ends."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -16,6 +17,7 @@ from nearkin._vectors import Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import shard_pb2 as pb
 from nearkin.v1.collections_pb2 import CollectionInfo
+from nearkin_server import workers
 from nearkin_server.engine.engine import Engine, check_recall
 from nearkin_server.engine.lookups import check_volume
 from nearkin_server.engine.sharding import stacked
@@ -150,7 +152,8 @@ class RemoteShard:
         return request
 
     def _read(self, request: pb.ReadShardRequest, small: bool) -> pb.ReadShardResponse:
-        response: pb.ReadShardResponse = self._call(Rpc("ReadShard", request, _TIMEOUT, small))
+        timeout = min(max(workers.deadline() - time.monotonic(), 0.001), _TIMEOUT)
+        response: pb.ReadShardResponse = self._call(Rpc("ReadShard", request, timeout, small))
         return response
 
 

@@ -1,7 +1,7 @@
 """A collection's numbered write log, and the manifests that let it be trimmed."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nearkin.errors import DataLoss, NotFound
@@ -143,6 +143,14 @@ class Log:
 
     def _damage(self, what: str) -> DataLoss:
         return DataLoss(f"{self.database.name} is damaged: {what} is missing or fails its checksum")
+
+
+def latest_states(database: Database) -> Sequence[tuple[Any, ...]]:
+    """For each shard: its collection, its number, its manifest's version and the log's end."""
+    return database.query(
+        """SELECT collection, shard, version, (SELECT coalesce(max(position), 0) FROM entries
+        WHERE entries.collection = manifests.collection) FROM manifests"""
+    )
 
 
 def _sealed(value: Any) -> tuple[str, bytes]:

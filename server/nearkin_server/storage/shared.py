@@ -1,5 +1,6 @@
 """A shard's files in a directory or bucket that all nodes share, with copies on the local disk."""
 
+import io
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 import pyarrow.fs
 
-from nearkin.errors import DataLoss, InvalidArgument, Unavailable
+from nearkin.errors import DataLoss, FailedPrecondition, InvalidArgument, Unavailable
 from nearkin_server.storage import files
 from nearkin_server.storage.files import File, Files
 
@@ -16,17 +17,31 @@ _CHUNK = 8 << 20
 
 
 class Store:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, cluster: str) -> None:
+        self._mark = f"cluster-{cluster}"
         try:
             self.system, self.root = pyarrow.fs.FileSystem.from_uri(url)
         except (ValueError, OSError):  # the message would quote the URL, and any key in it
             raise InvalidArgument("the store must be an absolute path or an s3:// URL") from None
-        self.is_local = isinstance(self.system, pyarrow.fs.LocalFileSystem)
+        self._is_local = isinstance(self.system, pyarrow.fs.LocalFileSystem)
+
+    def mark(self) -> None:
+        self.put(self._mark, io.BytesIO())
+
+    def check(self) -> None:
+        """Files must not go to a mount point whose share is missing, or to another store."""
+        with self._reaching():
+            is_marked = self.system.get_file_info(f"{self.root}/{self._mark}").is_file
+        if not is_marked:
+            raise FailedPrecondition(
+                f"{self.root} lacks the file {self._mark}, so it is not this cluster's store; "
+                "is it shared by all hosts?"
+            )
 
     def put(self, name: str, source: Any) -> None:
         path = f"{self.root}/{name}"
         with self._reaching():
-            if not self.is_local:
+            if not self._is_local:
                 with self.system.open_output_stream(path, compression=None) as target:
                     shutil.copyfileobj(source, target, _CHUNK)
                 return
@@ -74,6 +89,7 @@ class SharedFiles(Files):
         self._store, self._folder = store, folder
 
     def secure(self, files: Collection[File]) -> None:
+        self._store.check()
         for file in files:
             with self.path(file).open("rb") as source:
                 self._store.put(f"{self._folder}/{file.name}", source)

@@ -15,7 +15,7 @@ from nearkin._vectors import FLOAT32, FLOAT64, Floats, rounded_in_float32
 from nearkin.errors import InvalidArgument
 from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow
 from nearkin_server.tables.layout import Layout
-from nearkin_server.tables.survey import NUMBERS, Survey, kind_of, without_gaps
+from nearkin_server.tables.survey import NUMBERS, PATTERNS, Survey, kind_of, without_gaps
 from nearkin_server.tables.table import Page, Table, bad_cell
 
 _ADVICE = "; correct it, or pass the column to --metadata or --ignore"
@@ -111,7 +111,7 @@ class Converter:
                 pattern, what = {
                     "int": (r"^[-+]?\d{1,18}$", "an integer"),
                     "float": (NUMBERS[decimal], f"a number such as 1{decimal}5"),
-                    "bool": ("(?i)^(true|false)$", "true or false"),
+                    "bool": (PATTERNS["bool"], "true or false"),
                 }[type]
                 fails = pc.invert(pc.match_substring_regex(array, pattern))
                 self._refuse(page, name, fails, f"not {what}{advice}")

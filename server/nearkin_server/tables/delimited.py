@@ -1,4 +1,7 @@
-"""CSV and TSV files. Every cell is read as text, so that no guess can change or drop one."""
+"""CSV and TSV files. Every cell is read as text, so that no guess can change or drop one.
+
+The readers that detect a file's layout by themselves skip rows that they do not understand.
+"""
 
 import csv
 import re
@@ -16,10 +19,11 @@ import pyarrow.csv
 
 from nearkin._limits import quoted
 from nearkin.errors import InvalidArgument
+from nearkin_server.tables.survey import PATTERNS
 from nearkin_server.tables.table import PAGE_BYTES, Page, Table
 
 _SEPARATORS = "\t;|,"  # the comma is last, since it may be a decimal one
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile("|".join(PATTERNS[name] for name in (".", ",", "vector")))
 _LINES = 50
 
 Rows = list[tuple[int, list[str]]]

@@ -3,6 +3,7 @@
 import csv
 import json
 import zipfile
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,15 @@ from nearkin_server.tables import delimited
 from nearkin_server.tables.table import PAGE_BYTES, Page, Table, bad_cell
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", ".npy", ".npz", ".fvecs")
+_UNREADABLE = (
+    ValueError,
+    OSError,
+    EOFError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    pa.ArrowException,
+)
 
 
 def suffix_of(path: Path) -> str:
@@ -57,7 +67,7 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except NearkinError:
         raise
-    except (ValueError, OSError, csv.Error, zipfile.BadZipFile, pa.ArrowException) as error:
+    except _UNREADABLE as error:
         is_encoding = isinstance(error, UnicodeError) or "invalid UTF8" in str(error)
         cause = "it is not UTF-8 text; save it as UTF-8" if is_encoding else error
         raise InvalidArgument(f"{path.name} cannot be read: {cause}") from None

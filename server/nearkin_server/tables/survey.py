@@ -21,7 +21,7 @@ Kind = Literal[
 NUMBERS = {mark: rf"^[-+]?(\d+[{mark}]?\d*|[{mark}]\d+)([eE][-+]?\d+)?$" for mark in ".,"}
 _GAPS = pa.array(["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None"])
 # Each cell counts for the first of these that it matches.
-_PATTERNS = {
+PATTERNS = {
     "code": r"^[-+]?0\d+$",
     "int": r"^[-+]?\d+$",
     ".": NUMBERS["."],
@@ -71,7 +71,7 @@ class _Column:
         else:
             array = without_gaps(array).drop_null()
             self.cells["word"] += len(whole) - whole.null_count - len(array)
-            for name, pattern in _PATTERNS.items():
+            for name, pattern in PATTERNS.items():
                 if len(array):
                     matches = pc.match_substring_regex(array, pattern)
                     self.cells[name] += matches.true_count
