@@ -114,6 +114,7 @@ def test_writes_go_through_while_threads_search(local, data):
 def test_rewriting_the_same_rows_takes_no_more_memory_or_disk(tmp_path, rng):
     with nearkin.open(tmp_path) as db:
         shop, vectors = db.create_collection("shop", 256), rng.random((1000, 256), np.float32)
+        shop.upsert(range(1000), vectors)  # what it imports must not count
         tracemalloc.start()
         for _ in range(150):
             shop.upsert(range(1000), vectors)
