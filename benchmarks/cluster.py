@@ -44,10 +44,10 @@ def main():
             collections[name] = loaded(db, data, index="ivf", shards=shards)
             loads[name] = time.perf_counter() - start
         batch, single_query = (
-            in_turn({name: lambda own=own, f=f: f(own) for name, own in collections.items()}, 7)
+            in_turn({name: lambda own=own, f=f: f(own) for name, own in collections.items()}, 25)
             for f in (
                 lambda own: len(data.queries) / seconds(lambda: own.search(data.queries)),
-                lambda own: np.median(latencies(own.search, data.queries[:300])),
+                lambda own: np.median(latencies(own.search, data.queries[:100])),
             )
         )
         rows = []

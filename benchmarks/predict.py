@@ -4,22 +4,25 @@ import numpy as np
 from sklearn import neighbors
 from sklearn.datasets import load_iris
 
-import nearkin.sklearn
 from benchmarks import datasets
 from benchmarks.common import in_turn, loaded, print_table, seconds, served
 
 COVERAGES = (0.8, 0.9, 0.95)
 
 
+def peer_score(name):
+    data, scores = datasets.load(name), []
+    peer = neighbors.KNeighborsClassifier(n_jobs=-1).fit(data.rows, data.labels)
+    return seconds(lambda: scores.append(peer.score(data.queries, data.query_labels))), scores[0]
+
+
 def choose_and_cover(db, data):
-    peer = neighbors.KNeighborsClassifier().fit(data.rows, data.labels)
-    scores = []
-    peer_seconds = seconds(lambda: scores.append(peer.score(data.queries, data.query_labels)))
+    peer_seconds, peer_accuracy = peer_score(data.name)
     collection, reports = loaded(db, data), []
     own_seconds = seconds(lambda: reports.append(collection.evaluate(apply=True)))
     [report] = reports
     accuracy = (collection.classify(data.queries).labels == data.query_labels).mean()
-    row = [data.name, f"{scores[0]:.4f}", f"{accuracy:.4f}", f"{report.score:.4f}"]
+    row = [data.name, f"{peer_accuracy:.4f}", f"{accuracy:.4f}", f"{report.score:.4f}"]
     row += [f"k={report.k}, {report.vote}", f"{own_seconds:.2f}", f"{peer_seconds:.1f}"]
     for coverage in COVERAGES:
         sets = collection.classify(data.queries, coverage=coverage).sets
@@ -43,6 +46,8 @@ def audit(db, data):
 
 
 def estimators(data, peer_seconds):
+    import nearkin.sklearn  # last: once Faiss is loaded, scikit-learn searches on one core
+
     rows = []
     for recall in (None, 0.95):
         model = nearkin.sklearn.KNeighborsClassifier(recall=recall)

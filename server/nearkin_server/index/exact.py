@@ -152,7 +152,8 @@ class Flat(Exact):
         return block, np.square(sizes).astype(np.float32)
 
     def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
-        return allowed.count * (self.vectors.dim * 0.6e-9 + queries * self.least_pair_seconds)
+        reading = self.vectors.dim * (0.1e-9 if self.vectors.metric == "l1" else 0.6e-9)
+        return allowed.count * (reading + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         mapped, whole = self.frame.queries(queries), self._whole
