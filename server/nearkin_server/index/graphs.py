@@ -126,9 +126,10 @@ class Symphony(Graph):
     def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
         from rabitqlib import SymqgIndex
 
-        dim, kind = points.shape[1], "ip" if metric == "dot" else "l2"
         # Long vectors are searched faster as 8-bit codes, which take fewer reads of memory.
-        index = SymqgIndex(dim, nbits=8 if dim >= 256 else 32, metric=kind, seed=0)
+        dim = points.shape[1]
+        bits: Any = 8 if dim >= 256 else 32
+        index = SymqgIndex(dim, nbits=bits, metric="ip" if metric == "dot" else "l2", seed=0)
         index.add(points, num_threads=faiss.omp_get_max_threads())
         return cls(index)
 
