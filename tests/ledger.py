@@ -6,7 +6,8 @@ DIM = 16
 
 
 def vectors_of(ids, versions):
-    return np.sin(np.outer(ids + 0.37 * versions, np.arange(1, DIM + 1) ** 1.5)).astype(np.float32)
+    """Distinct for each pair of id and version."""
+    return np.sin(np.outer(ids + 2**0.5 * versions, np.arange(1, DIM + 1) ** 1.5)).astype(np.float32)
 
 
 class Ledger:
