@@ -7,7 +7,9 @@ DIM = 16
 
 def vectors_of(ids, versions):
     """Distinct for each pair of id and version."""
-    return np.sin(np.outer(ids + 2**0.5 * versions, np.arange(1, DIM + 1) ** 1.5)).astype(np.float32)
+    return np.sin(np.outer(ids + 2**0.5 * versions, np.arange(1, DIM + 1) ** 1.5)).astype(
+        np.float32
+    )
 
 
 class Ledger:

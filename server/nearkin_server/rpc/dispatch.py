@@ -7,6 +7,8 @@ it announces more work than `_QUICK_SECONDS`, it is abandoned and goes to a pool
 import asyncio
 import itertools
 import math
+import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
@@ -76,6 +78,12 @@ class Call:
         return self.method.name, request.SerializeToString()
 
 
+def _give_way() -> None:
+    """Busy readers must leave the event loop the time to answer quick calls and refuse others."""
+    if sys.platform == "linux":  # elsewhere this would lower the whole process
+        os.nice(10)
+
+
 class Dispatcher:
     def __init__(self, engine: Engine, monitor: Monitor) -> None:
         self.engine = engine
@@ -92,7 +100,10 @@ class Dispatcher:
         # readers wait for other nodes, so those must never wait for its readers.
         readers = max(8, 2 * workers.cores())
         sizes = {"read": readers, "write": 8, "wait": 32, "shard": readers, "tend": 32}
-        self._pools = {name: ThreadPoolExecutor(n, f"nearkin-{name}") for name, n in sizes.items()}
+        self._pools = {
+            name: ThreadPoolExecutor(size, f"nearkin-{name}", _give_way if name == "read" else None)
+            for name, size in sizes.items()
+        }
         #: The calls that wait or run in each pool, and the bytes of them all.
         self._load = Counter[str]()
         self._bytes = 0
@@ -111,7 +122,8 @@ class Dispatcher:
         try:
             await asyncio.sleep(0)  # calls that the loop has ready now can join
             # Calls can be waiting inside grpcio unseen, so now and then one looks for them.
-            if self.arriving > 0 or (unary and (self._crowd > 1 or next(self._probes))):
+            more = self.arriving > 0 or (unary and (self._crowd > 1 or next(self._probes)))
+            if more and self._load["read"] < workers.cores():  # else they gather in the queue
                 await self._gather_arrivals()
         finally:
             waiting, self._waiting, self._gathering = self._waiting, [], None
