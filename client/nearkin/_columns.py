@@ -96,7 +96,7 @@ def concatenate(parts: Sequence[Column]) -> Column:
 
 
 def join_columns(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
-    """Stack tables that all have ids. A write between two responses can add a column."""
+    """Stack tables. One that has ids may lack a column, which a write added between responses."""
     names = dict.fromkeys(name for part in parts for name in part)
     return {
         name: concatenate([part.get(name) or gaps(part[ID].size) for part in parts])

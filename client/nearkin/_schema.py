@@ -1,6 +1,6 @@
 """What a collection is: the settings fixed at its creation, and the schema that writes add to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin import _limits as limits
-from nearkin._columns import ID, LABEL, Column, ColumnType, cast_column, check_cells, check_ids
+from nearkin._columns import (
+    ID,
+    LABEL,
+    Column,
+    ColumnType,
+    cast_column,
+    check_cells,
+    check_ids,
+    join_columns,
+)
 from nearkin._vectors import FLOAT32, FLOAT64, Floats, Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
 from nearkin.scale import Scale
@@ -51,6 +60,12 @@ class Batch(NamedTuple):
 
     columns: Mapping[str, Column]
     matrix: Matrix | None = None
+
+    @classmethod
+    def join(cls, parts: Sequence["Batch"]) -> "Batch":
+        matrices = [part.matrix.values for part in parts if part.matrix]
+        matrix = Matrix(np.concatenate(matrices)) if matrices else None
+        return cls(join_columns([part.columns for part in parts]), matrix)
 
     @property
     def size(self) -> int:

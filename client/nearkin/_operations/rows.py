@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin import _limits as limits
 from nearkin import _wire as wire
-from nearkin._columns import ID, LABEL, Column, as_column, as_ids, concatenate, gaps, join_columns
+from nearkin._columns import ID, LABEL, Column, as_column, as_ids, concatenate, gaps
 from nearkin._operations.base import Handle, Operation, Rpc, integer, request_id, split, text
 from nearkin._operations.collections import pin
 from nearkin._schema import Batch, check_field_name, describe
@@ -145,8 +145,9 @@ def next_page(self: Handle, request: pb.ScanRequest) -> Operation[Rows]:
 
 
 def _rows(pages: list[Batch]) -> Rows:
-    columns = join_columns([page.columns for page in pages])
-    vectors = np.concatenate([page.matrix.values for page in pages if page.matrix])
+    rows = Batch.join(pages)
+    assert rows.matrix
+    columns, vectors = dict(rows.columns), rows.matrix.values
     ids = columns.pop(ID).values
     labels = (columns.pop(LABEL, None) or gaps(len(ids))).to_array()
     return Rows(ids, vectors, labels, {name: cells.to_array() for name, cells in columns.items()})

@@ -53,8 +53,7 @@ class ClusterCollection(Collection):
         def of(shard: int, node: int) -> Status:
             if node != self._members.own:
                 return self._remote(shard, node, head).status()
-            self._replica(shard).follow(head.position)
-            return self._replica(shard).status()
+            return self._replica(shard).status(head.position)
 
         return combined(self._on_each(range(self.settings.shards), of))
 

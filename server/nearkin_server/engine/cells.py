@@ -31,8 +31,7 @@ class Cells:
 
     def take(self, rows: Ints, for_reply: bool = True) -> Column:
         if not self._is_text:
-            type, values, present = self._numbers
-            return Column(type, values.take(rows), None if present is None else present.take(rows))
+            return self._numbers.take(rows)
         workers.expect(len(rows) * 2e-7)
         # A few long cells, asked for many times over, could exhaust the memory.
         if for_reply and len(rows) * self.array.nbytes > limits.REPLY_BYTES and len(rows) > 64:

@@ -105,7 +105,8 @@ class Replica(Shard):
                 self._checkpointing.release()
         self.catch_up(position)
 
-    def status(self) -> Status:
+    def status(self, position: int) -> Status:
+        self.follow(position)
         return status_of(self, self._watch, self._upkeep.error)
 
     def tend(self, position: int, optimize: bool, start: bool, seconds: float) -> bool:

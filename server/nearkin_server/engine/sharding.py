@@ -1,14 +1,13 @@
 """Splitting rows over shards, and reading the shards as one collection."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 import xxhash
 
-from nearkin._columns import Column, concatenate
+from nearkin._columns import Column
 from nearkin._schema import Batch
-from nearkin._vectors import Matrix
 from nearkin_server.engine.cells import scrambled
 from nearkin_server.engine.snapshot import classes_of
 from nearkin_server.engine.source import STAMP, Classes, Neighbors, Scope, Source
@@ -78,7 +77,7 @@ class Shards:
         )
         places = np.argsort(owners, kind="stable")[np.concatenate([found for found, _ in parts])]
         found = np.bincount(places, minlength=ids.size) > 0
-        return found, stacked([rows for _, rows in parts]).take(places.argsort())
+        return found, Batch.join([rows for _, rows in parts]).take(places.argsort())
 
     def scan(
         self,
@@ -89,7 +88,7 @@ class Shards:
         names: Sequence[str],
         vectors: bool = False,
     ) -> Batch:
-        rows = stacked(
+        rows = Batch.join(
             self._scatter(
                 self._all, lambda _, s: s.scan(order, after, limit, scope, names, vectors)
             )
@@ -106,11 +105,3 @@ class Shards:
             classes = classes_of([to_arrow(part.labels) for part in parts])
             self._classes[name] = self.head.position, classes
         return classes
-
-
-def stacked(parts: Sequence[Batch]) -> Batch:
-    columns = {
-        name: concatenate([part.columns[name] for part in parts]) for name in parts[0].columns
-    }
-    matrices: list[Any] = [part.matrix.values for part in parts if part.matrix]
-    return Batch(columns, Matrix(np.concatenate(matrices)) if matrices else None)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._columns import Column, concatenate
+from nearkin._columns import Column, join_columns
 from nearkin._schema import Batch
 from nearkin.errors import Unavailable
 from nearkin.filters import Filter
@@ -60,10 +60,7 @@ class Neighbors(NamedTuple):
         return cls(
             np.concatenate([part.counts for part in parts]),
             np.concatenate([part.distances for part in parts]),
-            {
-                name: concatenate([part.columns[name] for part in parts])
-                for name in parts[0].columns
-            },
+            join_columns([part.columns for part in parts]),
             set().union(*(part.plans for part in parts)),
         )
 

@@ -20,7 +20,6 @@ from nearkin.v1.collections_pb2 import CollectionInfo
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine, check_recall
 from nearkin_server.engine.lookups import check_volume
-from nearkin_server.engine.sharding import stacked
 from nearkin_server.engine.source import BORN, LOT, STAMP, Classes, Neighbors, Scope
 from nearkin_server.engine.status import Status
 from nearkin_server.index.vectors import Mask, Queries
@@ -36,8 +35,7 @@ def read_shard(engine: Engine, request: pb.ReadShardRequest) -> Any:
     if request.position > replica.snapshot.head.position:
         limits.check("the position", request.position, replica.log.head().position)
     if request.read == pb.SHARD_READ_STATUS:
-        replica.follow(request.position)
-        return pb.ReadShardResponse(status=CollectionInfo(**vars(replica.status())))
+        return pb.ReadShardResponse(status=CollectionInfo(**vars(replica.status(request.position))))
     source = replica.at(request.position, request.lasting)
     schema, names, rows = source.head.schema, request.names[:], None
     recall = check_recall(request.recall) if request.HasField("recall") else None
@@ -113,7 +111,7 @@ class RemoteShard:
         exists = np.concatenate(
             [wire.read_column(response.values).values for response in responses]
         )
-        return exists, stacked(list(map(_rows, responses)))
+        return exists, Batch.join(list(map(_rows, responses)))
 
     def scan(
         self,
