@@ -64,10 +64,13 @@ class Shop:
         picks = ranked[:k]
         if diversity:
             pool, picks = ranked[1 : max(4 * k, 50)], ranked[:1]
+            metric, costs = self.metric, scores
+            if metric == "dot" and pool:
+                metric, costs = "cosine", scores / np.abs(scores[picks + pool]).max()
             while pool and len(picks) < k:
-                apart = self.distances(self.rows[picks]).min(axis=0)
+                apart = support.distances(self.rows[picks], self.rows, metric).min(axis=0)
                 picks.append(
-                    max(pool, key=lambda r: diversity * apart[r] - (1 - diversity) * scores[r])
+                    max(pool, key=lambda r: diversity * apart[r] - (1 - diversity) * costs[r])
                 )
                 pool.remove(picks[-1])
         assert [neighbor.id for neighbor in neighbors] == self.names(picks)
@@ -129,6 +132,54 @@ def test_recommend_equals_the_reference(shop):
         shop.check(hits, scores, examples if by_id else [], options)
 
     check()
+
+
+def test_best_works_with_as_many_examples_as_are_allowed(create, rng):
+    rows, brands = rng.normal(size=(6000, 4)), rng.integers(6, size=6000)
+    shop = create(4, metric="dot", dtype="float64", index="flat")
+    shop.upsert(range(6000), rows, metadata={"brand": brands})
+    weights = rng.uniform(0.5, 2, (1024, 1))
+    table = support.distances(rows[:1024], rows, "dot")
+    scores = np.where(table > 0, table / weights, table * weights).min(axis=0)
+    ranked = 1024 + np.argsort(scores[1024:])
+    one_of_each = ranked[np.sort(np.unique(brands[ranked], return_index=True)[1])]
+    for options, expected in [
+        ({"k": 10}, ranked[:10]),
+        ({"k": 1000, "exclude": ranked[:2000]}, ranked[2000:3000]),
+        ({"k": 100_000}, ranked),
+        ({"k": 10, "group_by": "brand"}, one_of_each),
+    ]:
+        hits = shop.recommend(
+            range(1024),
+            positive_weights=weights[:, 0],
+            strategy="best",
+            fields=["brand"],
+            **options,
+        )
+        assert np.array_equal(hits.ids[0], expected)
+        assert np.allclose(hits.distances[0], scores[expected])
+        assert np.array_equal(hits.metadata["brand"][0], brands[expected])
+
+
+def test_best_searches_deeply_around_the_example_that_needs_it(create, rng):
+    rows, likes = rng.normal(size=(3000, 4)), rng.normal(size=(40, 4))
+    likes[1:] += 100
+    shop = create(4, dtype="float64")
+    shop.upsert(range(3000), rows)
+    expected = support.distances(likes, rows, "l2").min(axis=0).argsort()[:500]
+    assert np.array_equal(shop.recommend(likes, k=500, strategy="best").ids[0], expected)
+
+
+def test_diversity_under_dot_does_not_depend_on_scale(create, rng):
+    items = rng.normal(size=(300, 8)) * rng.lognormal(0, 0.4, (300, 1))
+    items[0] = 0
+    users, picks = np.vstack([rng.normal(size=(20, 8)), np.zeros(8)]), []
+    for item_scale, user_scale in [(1, 1), (16, 1 / 16), (1024, 1), (1, 1024)]:
+        shop = create(8, metric="dot")
+        shop.upsert(range(300), items * item_scale)
+        picks.append(shop.search(users * user_scale, diversity=0.3).ids)
+    assert all(np.array_equal(own, picks[0]) for own in picks)
+    assert not np.array_equal(picks[0], shop.search(users).ids)
 
 
 def test_each_query_can_exclude_its_own_ids(shop, rng):

@@ -12,15 +12,20 @@ from nearkin._vectors import Floats, Matrix, lengths
 from nearkin.errors import InvalidArgument, NotFound
 from nearkin_server import workers
 from nearkin_server.engine.reads import fetch
-from nearkin_server.engine.sieve import Exclusion, Fetch, Sieve, sift
+from nearkin_server.engine.sieve import WIDENING, Exclusion, Fetch, Sieve, sift
 from nearkin_server.engine.source import STAMP, Neighbors, Scope, Source
 from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, Vectors
-from nearkin_server.predict.variety import diversify
+from nearkin_server.predict.variety import diversify, scaled_to_one
 
 Strategy = Literal["average", "best"]
 
 _LEAST_POOL = 50
 _NUMBERS_AT_ONCE = 1 << 23
+# A shallower search of one example costs hardly less.
+_LEAST_DEPTH = 64
+_LISTED_AT_ONCE = 1 << 17
+# Measuring a row is about this much cheaper than listing it as a neighbour.
+_MEASURED_PER_LISTED = 16
 
 
 class Options(NamedTuple):
@@ -109,14 +114,17 @@ def recommend(
         raise NotFound("none of the positive examples is known")
     if likes is None:
         raise InvalidArgument("recommend needs at least one positive example")
-    if strategy == "best":
-        fetch = _nearest_to_any(source, likes, dislikes, options)
-    else:
-        fetch = _nearest(source, _average(source.head.schema, likes, dislikes), options)
     ids = (
         [] if origin else [side.ids for side in (positive, negative) if side.ids and side.ids.size]
     )
-    return _select(source, fetch, 1, options, [Exclusion(concatenate(ids))] if ids else [])
+    examples = [Exclusion(concatenate(ids))] if ids else []
+    if strategy == "average":
+        target = _average(source.head.schema, likes, dislikes)
+        return _select(source, _nearest(source, target, options), 1, options, examples)
+    # Fields can be long, so they are read only for the rows that are returned.
+    names, bare = _names(source, options.fields), options._replace(fields=())
+    found = _select(source, _nearest_to_any(source, likes, dislikes, bare), 1, bare, examples)
+    return _with_columns(source, found, names)
 
 
 def _names(source: Source, fields: Sequence[str]) -> list[str]:
@@ -180,18 +188,27 @@ def _diversified(source: Source, found: Neighbors, k: int, diversity: float) -> 
     is_real = np.arange(width) < counts[:, None]
     places = np.where(is_real, (counts.cumsum() - counts)[:, None] + np.arange(width), 0)
     distances = np.where(is_real, found.distances[places], np.inf)
-    k, dim = min(k, width), source.head.schema.settings.dim
+    k, settings = min(k, width), source.head.schema.settings
+    dim = settings.dim
+    # A model's scores stay the same when its items grow and its users shrink, but the products
+    # of items do not. So under dot, both sides of the trade-off are made free of scale.
+    if settings.metric == "dot":
+        distances = scaled_to_one(distances)
 
     def pick(chunk: slice) -> Ints:
         own = places[chunk]
         pool = _vectors_of(source, found.columns[ID].take(own.ravel()))
         rows = np.arange(own.size).reshape(own.shape)
-        turns = diversify(
-            distances[chunk],
-            k,
-            diversity,
-            lambda last: pool.distances(pool.as_queries(rows[:, 0] + last), rows),
-        )
+        sizes = np.where(pool.lengths > 0, pool.lengths, 1).reshape(own.shape)
+
+        def distances_from(last: Ints) -> Doubles:
+            picked = rows[:, 0] + last
+            apart = pool.distances(pool.as_queries(picked), rows)
+            if settings.metric == "dot":
+                apart = apart / sizes / sizes.take(picked)[:, None]
+            return apart
+
+        turns = diversify(distances[chunk], k, diversity, distances_from)
         return np.take_along_axis(own, turns, axis=1)
 
     seconds = k * (5e-5 + places.size * (2e-8 + dim * 2e-10))
@@ -259,41 +276,91 @@ def _nearest_to_any(
     source: Source, likes: _Weighted, dislikes: _Weighted | None, options: Options
 ) -> Fetch:
     """Rows by their weighted distance to the nearest positive, unless a negative is nearer."""
-    names = [*_working_names(source, options), STAMP]
-    settings = source.head.schema.settings
-
-    def weighted(distances: Doubles, weights: Doubles) -> Doubles:
-        """A heavier example draws rows nearer, whether distances are positive or negative."""
-        weights = weights[:, None]
-        return np.where(distances > 0, distances / weights, distances * weights)
-
-    def nearest(side: _Weighted, ids: Column) -> Doubles:
-        def measure(chunk: slice) -> Doubles:
-            pool = _vectors_of(source, ids.take(chunk))
-            rows = np.tile(np.arange(pool.size), (side.queries.size, 1))
-            return np.asarray(
-                weighted(pool.distances(side.queries, rows), side.weights).min(axis=0)
-            )
-
-        seconds = ids.size * side.queries.size * (2e-8 + settings.dim * 2e-10)
-        most = max(_NUMBERS_AT_ONCE // 8 // max(settings.dim, side.queries.size), 1)
-        return np.concatenate(workers.in_chunks(measure, ids.size, seconds, most))
+    names = _working_names(source, options)
 
     def fetch(_: Ints, width: int) -> tuple[Neighbors, bool]:
-        check_volume(likes.queries.size, width, source, options.scope)
-        found = source.neighbours(likes.queries, width, options.scope, names)
-        exhausted = found.table.shape[1] < width
-        scores = weighted(found.table, likes.weights)
-        # Past the end of one positive's list, a row may be missing that belongs there.
-        known = np.flatnonzero(scores < (np.inf if exhausted else scores[:, -1].min()))
-        stamps, first = np.unique(found.columns[STAMP].values[known], return_index=True)
-        known = known[first]
-        ids = found.columns[ID].take(known)
-        distances = nearest(likes, ids)
-        order = np.lexsort((stamps, distances))
+        found, exhausted = _candidates_near_any(source, likes, width, options.scope)
+        ids = found.columns[ID]
+        # An index can miss a row near one positive and find it near another, so measure again.
+        distances = _distances_to_nearest(source, likes, ids)
+        order = np.lexsort((found.columns[STAMP].values, distances))
         if dislikes:
-            order = order[(distances <= nearest(dislikes, ids))[order]]
-        ranked = found.take(np.array([len(order)]), known[order])
-        return ranked._replace(distances=distances[order]), exhausted
+            order = order[(distances <= _distances_to_nearest(source, dislikes, ids))[order]]
+        ranked = found._replace(distances=distances).take(np.array([len(order)]), order)
+        return _with_columns(source, ranked, names), exhausted
 
     return fetch
+
+
+def _candidates_near_any(
+    source: Source, likes: _Weighted, width: int, scope: Scope
+) -> tuple[Neighbors, bool]:
+    """Distinct rows that include the `width` nearest to any positive, and whether they are all.
+
+    Positives are searched a few at a time, and only the best rows so far are kept, so memory
+    does not grow with their number. One is searched more deeply only while its list ends among
+    those best rows, since its next row might then belong there too.
+    """
+    names, pending = [ID, STAMP], np.arange(likes.queries.size)
+    depth = min(width, max(WIDENING * width // len(pending), _LEAST_DEPTH))
+    best: list[Neighbors] = []
+    while True:
+        step = max(_LISTED_AT_ONCE // depth, 1)
+        if len(pending) > step and (rows := source.count(scope)) <= _MEASURED_PER_LISTED * depth:
+            # One positive's whole list names every row, and the caller measures them all.
+            first = likes.queries.take(slice(1))
+            return source.neighbours(first, max(rows, 1), scope._replace(recall=1), names), True
+        ends = []
+        for start in range(0, len(pending), step):
+            some = pending[start : start + step]
+            found = source.neighbours(likes.queries.take(some), depth, scope, names)
+            scores = _weighted(found.table, likes.weights[some])
+            ends.append(scores.max(axis=1, initial=-np.inf))
+            best = [_best_rows([*best, found._replace(distances=scores.ravel())], width)]
+        is_full = len(best[0].distances) == width
+        if is_full:
+            pending = pending[np.concatenate(ends) <= best[0].distances[-1]]
+        if not len(pending) or depth == width or found.table.shape[1] < depth:
+            return best[0], not is_full
+        depth = min(depth * WIDENING, width)
+
+
+def _best_rows(parts: list[Neighbors], count: int) -> Neighbors:
+    """The nearest distinct rows of all these lists, each at its least distance, as one list."""
+    found = Neighbors.join(parts)
+    workers.expect(len(found.distances) * 3e-7)
+    stamps = found.columns[STAMP].values
+    order = np.lexsort((stamps, found.distances))
+    firsts = np.sort(np.unique(stamps[order], return_index=True)[1])[:count]
+    return found.take(np.array([len(firsts)]), order[firsts])
+
+
+def _weighted(distances: Doubles, weights: Doubles) -> Doubles:
+    """A heavier example draws rows nearer, whether distances are positive or negative."""
+    weights = weights[:, None]
+    return np.where(distances > 0, distances / weights, distances * weights)
+
+
+def _distances_to_nearest(source: Source, side: _Weighted, ids: Column) -> Doubles:
+    """For each of these rows, its least weighted distance to an example."""
+    dim = source.head.schema.settings.dim
+
+    def measure(chunk: slice) -> Doubles:
+        pool = _vectors_of(source, ids.take(chunk))
+        rows = np.tile(np.arange(pool.size), (side.queries.size, 1))
+        return np.asarray(_weighted(pool.distances(side.queries, rows), side.weights).min(axis=0))
+
+    if not ids.size:
+        return np.empty(0)
+    seconds = ids.size * side.queries.size * (2e-8 + dim * 2e-10)
+    most = max(_NUMBERS_AT_ONCE // 8 // max(dim, side.queries.size), 1)
+    return np.concatenate(workers.in_chunks(measure, ids.size, seconds, most))
+
+
+def _with_columns(source: Source, found: Neighbors, names: Sequence[str]) -> Neighbors:
+    """The same rows, with those of the named columns that they lack read by id."""
+    lacking = [name for name in names if name not in found.columns]
+    if not lacking:
+        return found
+    rows = source.get(found.columns[ID], lacking)[1]
+    return found._replace(columns=found.columns | {name: rows.columns[name] for name in lacking})

@@ -15,7 +15,7 @@ from nearkin_server.engine.source import Neighbors
 from nearkin_server.index.vectors import Ints, Mask
 from nearkin_server.predict.variety import cap_groups
 
-_WIDENING = 4
+WIDENING = 4
 _CANDIDATES_AT_ONCE = 1 << 20
 
 #: From some of the queries and a width, to equally many candidates for each, nearest first, and
@@ -106,7 +106,7 @@ def sift(fetch: Fetch, queries: int, k: int, sieve: Sieve, exact: bool) -> Neigh
             parts.append(found.take(keep.sum(axis=1)[settled], keep.ravel()))
             order.append(some[settled])
             unsettled.append(some[~settled])
-        pending, width = np.concatenate(unsettled), width * _WIDENING
+        pending, width = np.concatenate(unsettled), width * WIDENING
     if len(parts[-1].counts) == queries:
         return parts[-1]
     result, turn = Neighbors.join(parts), np.concatenate(order)

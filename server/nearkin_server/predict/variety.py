@@ -24,6 +24,12 @@ def cap_groups(groups: Ints, counted: Mask, cap: int) -> Mask:
     return within.reshape(queries, width)
 
 
+def scaled_to_one(distances: Doubles) -> Doubles:
+    """Each query's distances over the greatest of their magnitudes. Padding stays at infinity."""
+    most = np.abs(distances).max(axis=1, initial=0, where=np.isfinite(distances), keepdims=True)
+    return distances / np.where(most > 0, most, 1)
+
+
 def diversify(
     distances: Doubles, k: int, diversity: float, distances_from: Callable[[Ints], Doubles]
 ) -> Ints:
