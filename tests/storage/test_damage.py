@@ -111,13 +111,13 @@ def test_a_lost_catalogue_loses_nothing_more(directory, content):
 
 
 def test_a_newer_format_is_refused_untouched(directory):
-    (directory / "FORMAT").write_text("nearkin 2\n")
+    (directory / "FORMAT").write_text("nearkin 3\n")
 
     def state():
         return {path: path.stat().st_mtime_ns for path in directory.rglob("*")}
 
     before = state()
-    with pytest.raises(FailedPrecondition, match="format 2"):
+    with pytest.raises(FailedPrecondition, match="format 3"):
         nearkin.open(directory)
     assert state() == before
 

@@ -1,5 +1,7 @@
 """Data of every released format opens whole. The files under format-N must never change."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,18 +10,72 @@ import pytest
 
 import nearkin
 from nearkin._columns import as_ids
+from nearkin.v1.rows_pb2 import DeleteRequest
+from nearkin_server.engine.check import check_directory
 from nearkin_server.engine.sharding import shard_of
 from nearkin_server.rpc import archive
+from nearkin_server.rpc.tokens import request_of
+from nearkin_server.storage.entries import Head
+from nearkin_server.storage.records import SegmentRecord
 
 SAMPLES = Path(__file__).parent / "format-1"
 
 
-@pytest.mark.parametrize("form", ["directory", "backup"])
+@pytest.mark.parametrize("form", ["directory", "upgraded", "backup"])
 def test_format_1(tmp_path, form):
     """The directory was left by a crash, with segments, an index, and writes only in its log."""
-    if form == "directory":
+    if form != "backup":
         shutil.unpack_archive(SAMPLES / "directory.tar.gz", tmp_path)
-    with nearkin.open(tmp_path) as db:
+    if form == "upgraded":
+        nearkin.open(tmp_path).close()
+    assert_whole(tmp_path, form)
+
+
+def test_a_kill_at_any_step_of_an_upgrade_loses_nothing(tmp_path, monkeypatch):
+    """A copy of the directory, taken at each sync, is what a kill would leave."""
+    live, copies, sync = tmp_path / "live", [], os.fsync
+    shutil.unpack_archive(SAMPLES / "directory.tar.gz", live)
+    assert [verdict.rows for verdict in check_directory(live)] == [4199, 2]
+    assert (live / "FORMAT").read_text() == "nearkin 1\n"
+
+    def copy_and_sync(descriptor):
+        copies.append(shutil.copytree(live, tmp_path / str(len(copies))))
+        sync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", copy_and_sync)
+        patch.setattr("nearkin_server.engine.background.Background.add", lambda *_: None)
+        nearkin.open(live).close()
+    assert {(copy / "FORMAT").read_text() for copy in copies} == {"nearkin 1\n", "nearkin 2\n"}
+    for copy in copies:
+        assert_whole(copy, "directory")
+
+
+def test_records_keep_their_stored_names():
+    settings = {"dim": 1, "metric": "l1", "index": "ivf", "recall": 0.9, "dtype": "float64"}
+    settings |= {"scale": ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"]], "shards": 2, "replicas": 3}
+    head = {
+        "schema": {"settings": settings, "types": {"id": "int"}, "feature_names": ["x"]},
+        "position": 4,
+        "next_id": 5,
+        "changes": 6,
+        "votes": {"classify label": [7, "softmax", 0.5]},
+    }
+    index = {"kind": "ivf", "library": "1", "index": ["i", 5, "e"], "tuning": ["t", 6, "f"]}
+    segment = {
+        "body": {"vectors": ["v", 1, "a"], "keys": ["k", 2, "b"]},
+        "column_files": [["c", 3, "c"]],
+        "columns": {"label": [{"file": 0, "offset": 0}, {"file": 0, "offset": 8}]},
+        "live": ["l", 4, "d"],
+        "indexing": {"kind": "ivf", "reason": "why", "autotuned": True, "indexes": [index]},
+    }
+    for kind, stored in (Head, head), (SegmentRecord, segment):
+        assert json.loads(json.dumps(kind.from_json(stored).to_json())) == stored
+    assert request_of(DeleteRequest(request_id="a")).digest == "DeleteRequest05bdb7cc5fd0bb04"
+
+
+def assert_whole(path, form):
+    with nearkin.open(path) as db:
         if form == "backup":
             names = {name: name for name in ("grid", "shop")}
             archive.load(db, archive.read(SAMPLES / "all.backup"), names, {})

@@ -11,8 +11,12 @@ from nearkin._columns import Column
 from nearkin._schema import Batch, Schema, Settings
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.entries import Entry, Head
+from nearkin_server.storage.files import File
 from nearkin_server.storage.log import TABLES, Log, Manifest, Trimmed
+from nearkin_server.storage.records import SegmentRecord
 from nearkin_server.storage.requests import Request
+
+SEGMENTS = [SegmentRecord({"keys": File("a", 1, "b")}, {}, None, None)]
 
 
 @pytest.fixture
@@ -48,10 +52,10 @@ def test_a_request_is_applied_once_and_a_failed_one_not_at_all(log):
 
 def test_a_manifest_replaces_only_its_forerunner_and_trims_what_all_shards_cover(log):
     heads = [log.append(None, next_entry)[0].head for _ in range(3)]
-    assert log.replace_manifest(0, Manifest(heads[2], [{"a": 1}], 1))
+    assert log.replace_manifest(0, Manifest(heads[2], SEGMENTS, 1))
     assert not log.replace_manifest(0, Manifest(heads[2], [], 1))
     assert not log.replace_manifest(0, Manifest(heads[0], [], 2))
-    assert log.manifest(0) == (heads[2], [{"a": 1}], 1)
+    assert log.manifest(0) == (heads[2], SEGMENTS, 1)
     assert len(list(log.entries(0, 3))) == 3
     assert log.replace_manifest(1, Manifest(heads[1], [], 1))
     assert len(list(log.entries(2, 3))) == 1

@@ -12,6 +12,7 @@ from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.engine.snapshot import Places, Snapshot
 from nearkin_server.engine.source import BORN, PLACE_BITS, STAMP
 from nearkin_server.index.vectors import Mask, Vectors
+from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import Entry
 
 TAIL_ROWS = 1024
@@ -19,8 +20,12 @@ _TAIL_BYTES = 2 << 20
 
 
 def is_tail_sized(segment: Segment) -> bool:
+    """Whether it is small enough to be copied by every write that joins it."""
     body = segment.body
-    return not segment.indexing and body.size < TAIL_ROWS and body.vectors.nbytes < _TAIL_BYTES
+    if segment.indexing or body.size >= TAIL_ROWS:
+        return False
+    columns = (body.keys[ID], *segment.columns.values())
+    return body.vectors.nbytes + sum(cells.nbytes for cells in columns) < _TAIL_BYTES
 
 
 def stamped(entry: Entry) -> Batch:
@@ -78,7 +83,7 @@ def _segment(schema: Schema, batch: Batch, inherited: dict[str, Column]) -> Segm
     assert batch.matrix
     vectors, values, lengths = schema.points(batch.matrix, "vectors")
     cells = {
-        name: Cells.of(column)
+        name: Cells.of(to_arrow(column))
         for name, column in (inherited | dict(batch.columns)).items()
         if column.type != "null"
     }

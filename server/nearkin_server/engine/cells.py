@@ -1,6 +1,6 @@
 """Stored columns, and work on the values of columns."""
 
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,66 +9,181 @@ import pyarrow.compute as pc
 import xxhash
 
 from nearkin import _limits as limits
-from nearkin._columns import DTYPES, Column
+from nearkin._columns import Column, ColumnType, concatenate, gaps
 from nearkin.errors import ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.index.vectors import Ints
-from nearkin_server.storage.arrow import from_arrow, to_arrow, type_of
+from nearkin_server.lazy import cached_property
+from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of
+
+# A patch is folded into the layer below it once it is this fraction of that layer's size.
+_FOLDED_AT = 1 / 4
+# A layer below this size is quicker to copy than to read through a patch.
+_SMALL_LAYER_BYTES = 64 << 10
+# What an item of a list counts for, beside its text.
+_ITEM_BYTES = 8
+
+
+class Layer:
+    """Immutable values for all the rows of a segment, or, as a patch, for some of them."""
+
+    def __init__(self, array: Any, rows: Ints | None = None) -> None:
+        self.array = array
+        #: The rows that a patch has values for, in order. None for a base.
+        self.rows = rows
+        self.type = type_of(array)
+        self.size = len(array)
+        self.is_full: bool = not array.null_count
+        self.is_text = self.type in ("string", "list")
+
+    @cached_property
+    def nbytes(self) -> int:
+        return int(self.array.nbytes) + (0 if self.rows is None else self.rows.nbytes)
+
+    def take(self, places: Ints) -> Column:
+        if self.type == "null":
+            return gaps(len(places))
+        if not self.is_text:
+            return self._numbers.take(places)
+        workers.expect(len(places) * 2e-7)
+        return from_arrow(self.array.take(places))
+
+    def text_bytes(self, places: Ints) -> Ints:
+        """The size of the text in some cells, found without reading it."""
+        if not self.is_text:
+            return np.zeros(len(places), np.int64)
+        array = self.array
+        offsets = _offsets(array)
+        starts, ends = offsets[places], offsets[places + 1]
+        if self.type == "string":
+            return ends - starts
+        items = _offsets(array.values)
+        sizes: Ints = items[ends] - items[starts] + _ITEM_BYTES * (ends - starts)
+        return sizes
+
+    def move_to(self, mapped: "Layer") -> None:
+        """Use an equal layer in a mapped file from now on, and so give up the memory."""
+        self.array, self.rows = mapped.array, mapped.rows
+        self.__dict__.pop("_numbers", None)
+
+    @cached_property
+    def _numbers(self) -> Column:
+        # NumPy takes a few rows many times faster than Arrow. Without gaps this is a view.
+        workers.expect(0 if self.is_full and self.type != "bool" else self.size * 5e-9)
+        return from_arrow(self.array)
 
 
 class Cells:
-    """One immutable column of a segment."""
+    """One immutable column of a segment: a base, and patches of the rows that have changed.
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
-        self.type = type_of(array)
-        self.is_full: bool = not array.null_count
-        self._is_text = DTYPES[self.type].kind == "O"
+    Each layer is several times smaller than the one below it. So a change copies little more than
+    itself, averaged over many changes, and a read looks through few layers.
+    """
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        #: The base comes first, and the newest patch last. Only the base can have no type.
+        self.layers = layers
+        self.type = layers[-1].type
+        #: If true, no cell is a gap.
+        self.is_full = all(layer.is_full for layer in layers)
 
     @classmethod
-    def of(cls, column: Column) -> "Cells":
-        return cls(to_arrow(column))
+    def of(cls, array: Any) -> "Cells":
+        return cls([Layer(array)])
+
+    @property
+    def array(self) -> Any:
+        """The whole column in Arrow. It is a copy if there are patches."""
+        return self.map(lambda layer: _typed(layer, self.type))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def map(self, function: Callable[[Layer], Any]) -> Any:
+        """Apply a function that gives an Arrow value for each cell, without joining the layers."""
+        base, *patches = self.layers
+        if not patches:
+            return function(base)
+        picks, start = np.arange(base.size), base.size
+        for patch in patches:
+            picks[patch.rows] = start + np.arange(patch.size)
+            start += patch.size
+        return pa.concat_arrays([function(layer) for layer in self.layers]).take(picks)
 
     def take(self, rows: Ints, for_reply: bool = True) -> Column:
-        if not self._is_text:
-            return self._numbers.take(rows)
-        workers.expect(len(rows) * 2e-7)
-        # A few long cells, asked for many times over, could exhaust the memory.
-        if for_reply and len(rows) * self.array.nbytes > limits.REPLY_BYTES and len(rows) > 64:
-            size = self._text_bytes.take(rows).sum()
+        if for_reply and self.layers[-1].is_text and len(rows) > 64:
+            size = self.text_bytes(rows).sum()
             workers.expect(size * 2e-9)
             if size > limits.REPLY_BYTES:
                 raise ResourceExhausted(
                     f"the reply would have {size:,} bytes of text, above the limit of "
                     f"{limits.REPLY_BYTES:,}; ask for fewer rows or fields"
                 )
-        return from_arrow(self.array.take(rows))
+        if len(self.layers) == 1:
+            return self.layers[0].take(rows)
+        parts, back = self._by_layer(rows)
+        return concatenate([layer.take(places) for layer, places in parts]).take(back)
+
+    def text_bytes(self, rows: Ints) -> Ints:
+        """The size of the text in each of these rows, found without reading it."""
+        if len(self.layers) == 1:
+            return self.layers[0].text_bytes(rows)
+        parts, back = self._by_layer(rows)
+        return np.concatenate([layer.text_bytes(places) for layer, places in parts])[back]
 
     def changed(self, rows: Ints, column: Column) -> "Cells":
-        """A copy with new values in these distinct rows."""
-        if not self._is_text:
-            values, present = self._numbers.values.copy(), self._numbers.has_value.copy()
-            values[rows], present[rows] = column.values, column.has_value
-            return Cells.of(Column(self.type, values, None if present.all() else present))
-        picks = np.arange(len(self.array))
-        picks[rows] = len(picks) + np.arange(len(rows))
-        return Cells(pa.concat_arrays([self.array, to_arrow(column)]).take(picks))
+        """A version with new values in these distinct rows."""
+        order = rows.argsort()
+        layers = [*self.layers, Layer(to_arrow(column.take(order)), rows[order])]
+        while len(layers) > 1 and _should_fold(*layers[-2:]):
+            layers[-2:] = [_folded(*layers[-2:])]
+        return Cells(layers)
 
-    @cached_property
-    def _numbers(self) -> Column:
-        # NumPy takes a few rows many times faster than Arrow. Without gaps this is a view.
-        workers.expect(0 if self.is_full and self.type != "bool" else len(self.array) * 5e-9)
-        return from_arrow(self.array)
+    def _by_layer(self, rows: Ints) -> tuple[list[tuple[Layer, Ints]], Ints]:
+        """The places of rows in the newest layer that has each, and the order that undoes this."""
+        workers.expect(len(rows) * len(self.layers) * 5e-8)
+        parts, positions, pending = [], [], np.arange(len(rows))
+        for patch in reversed(self.layers[1:]):
+            assert patch.rows is not None
+            places = patch.rows.searchsorted(rows)
+            is_here = patch.rows.take(places, mode="clip") == rows
+            parts.append((patch, places[is_here]))
+            positions.append(pending[is_here])
+            rows, pending = rows[~is_here], pending[~is_here]
+        order = np.concatenate([*positions, pending])
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return [*parts, (self.layers[0], rows)], back
 
-    @cached_property
-    def _text_bytes(self) -> Ints:
-        workers.expect(len(self.array) * 5e-9)
-        if self.type == "null":
-            return np.zeros(len(self.array), np.int64)
-        texts = self.array
-        if self.type == "list":
-            texts = pc.binary_join(texts, pa.scalar("_" * 8, pa.large_string()))
-        return np.asarray(pc.binary_length(texts).fill_null(0))
+
+def _should_fold(lower: Layer, patch: Layer) -> bool:
+    lower_bytes = max(lower.nbytes, 8 * lower.size)  # a base without a type takes no space yet
+    return (
+        lower_bytes < _SMALL_LAYER_BYTES
+        or patch.nbytes >= _FOLDED_AT * lower_bytes
+        or patch.size >= _FOLDED_AT * lower.size
+    )
+
+
+def _folded(lower: Layer, patch: Layer) -> Layer:
+    assert patch.rows is not None
+    if lower.rows is None:
+        return Layer(Cells([lower, patch]).array)
+    # Of equal rows, `unique` tells the place of the first, which is the newer.
+    rows, picks = np.unique(np.concatenate([patch.rows, lower.rows]), return_index=True)
+    return Layer(pa.concat_arrays([patch.array, lower.array]).take(picks), rows)
+
+
+def _typed(layer: Layer, type: ColumnType) -> Any:
+    return layer.array if layer.type == type else pa.nulls(layer.size, ARROW_TYPES[type])
+
+
+def _offsets(array: Any) -> Ints:
+    """Where each value of a text or list array starts, and where the last one ends."""
+    if not len(array):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
 
 
 def sorted_distinct(array: Any) -> Any:

@@ -22,7 +22,7 @@ class Verdict(NamedTuple):
 def check_directory(path: Path) -> list[Verdict]:
     if not (path / "FORMAT").exists():
         raise NotFound(f"{path} is not a nearkin data directory")
-    with closing(Directory(path)) as directory:
+    with closing(Directory(path, read_only=True)) as directory:
         _verify(directory.catalogue.database)
         uids = directory.catalogue.read().uids
         return [_check(directory, name, uid) for name, uid in sorted(uids.items())]
@@ -36,7 +36,7 @@ def _check(directory: Directory, name: str, uid: str) -> Verdict:
             shard = Shard(log, files, Observer())
     except DataLoss as error:
         return Verdict(name, None, str(error))
-    named = sum(bool(record["indexing"]) for record in shard.manifest.segments)
+    named = sum(bool(record.indexing) for record in shard.manifest.segments)
     is_whole = named == sum(bool(segment.indexing) for segment in shard.saved.segments)
     state = "sound" if is_whole else "sound, but an index will be rebuilt"
     return Verdict(name, shard.snapshot.count(Scope()), state)

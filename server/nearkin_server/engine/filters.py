@@ -14,7 +14,7 @@ from nearkin._limits import quoted
 from nearkin._schema import Schema
 from nearkin.errors import InvalidArgument
 from nearkin.filters import FieldTest, Filter, Junction, Negation
-from nearkin_server.engine.cells import Cells, digest
+from nearkin_server.engine.cells import Cells, Layer, digest
 from nearkin_server.storage.arrow import ARROW_TYPES, to_arrow
 
 _COMPARISONS = {
@@ -82,11 +82,11 @@ def _compile_test(test: FieldTest, type: ColumnType) -> Condition:
         (field, operator, digest(values)),
         2e-9 if cheap else 3e-8,
         3e-5 + values.size * 1e-7,
-        lambda cells: _evaluate(cells(field), operator, values, what),
+        lambda cells: cells(field).map(lambda layer: _evaluate(layer, operator, values, what)),
     )
 
 
-def _evaluate(cells: Cells, operator: str, values: Column, what: str) -> Any:
+def _evaluate(cells: Layer, operator: str, values: Column, what: str) -> Any:
     array = cells.array
     if operator == "is_null":
         return array.is_null()

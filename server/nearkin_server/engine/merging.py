@@ -10,6 +10,7 @@ from nearkin._vectors import Floats
 from nearkin_server.engine.cells import Cells
 from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.index.vectors import Allowed, Vectors
+from nearkin_server.storage.arrow import ARROW_TYPES
 
 _BLOCK_BYTES = 4 << 20
 
@@ -80,7 +81,9 @@ class Merge:
         return stacked if self._order is None else stacked[self._order]
 
     def _cells(self, tables: Sequence[Mapping[str, Cells]]) -> dict[str, Cells]:
-        types = {name: cells.array.type for table in tables for name, cells in table.items()}
+        if len(tables) == 1 and self.size == self._segments[0].body.size:
+            return dict(tables[0])  # no row moves, so the columns keep their files
+        types = {name: ARROW_TYPES[cells.type] for table in tables for name, cells in table.items()}
         merged = {}
         for name, type in types.items():
             parts = []
@@ -88,5 +91,5 @@ class Merge:
                 array = table[name].array if name in table else pa.nulls(len(rows), type)
                 parts.append(array if len(array) == len(rows) else array.take(rows))
             array = pa.concat_arrays(parts)
-            merged[name] = Cells(array if self._order is None else array.take(self._order))
+            merged[name] = Cells.of(array if self._order is None else array.take(self._order))
         return merged

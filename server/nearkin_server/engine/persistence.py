@@ -15,12 +15,14 @@ from nearkin._schema import Settings
 from nearkin._vectors import Floats
 from nearkin.errors import DataLoss
 from nearkin_server.engine.cells import Cells
+from nearkin_server.engine.column_files import ColumnFiles
 from nearkin_server.engine.merging import Merge
-from nearkin_server.engine.segment import Body, Indexing, Segment
+from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.index import build
 from nearkin_server.index.vectors import Allowed, Vectors
 from nearkin_server.storage import arrow
 from nearkin_server.storage.files import File, Files, new_prefix
+from nearkin_server.storage.records import IndexFiles, Indexing, SegmentRecord, index_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +31,14 @@ _LENGTH = "length"
 
 class SegmentStore:
     """A segment has files for its vectors, its keys, its columns and its live rows. Only the
-    last two have versions, and a version is written once."""
+    last two have versions, and a checkpoint writes just what has changed."""
 
     def __init__(self, files: Files, settings: Settings) -> None:
         self.files = files
         self._settings = settings
-        #: The file of each stored version, by the identity of the object, which this keeps alive.
-        self._versions: dict[int, tuple[object, File]] = {}
+        self._columns = ColumnFiles(files)
+        #: The file of each stored mask of live rows, by the identity of the mask.
+        self._live_files: dict[Allowed, File] = {}
         self._in_use: set[str] = set()
         self._lock = threading.Lock()
 
@@ -65,14 +68,14 @@ class SegmentStore:
     def adopt(self, built: build.Built, contested: bool) -> Indexing:
         adopt = self.files.adopt
         files = [
-            (kind, build.library_of(kind), adopt(Path(index)), adopt(Path(tuning)))
+            IndexFiles(kind, build.library_of(kind), adopt(Path(index)), adopt(Path(tuning)))
             for kind, index, tuning in built.files
         ]
         return Indexing(built.kind, built.reason, contested, files)
 
-    def save(self, segments: Sequence[Segment], prefix: str) -> list[dict[str, Any]]:
+    def save(self, segments: Sequence[Segment], prefix: str) -> list[SegmentRecord]:
         """Write what has no file yet, and return the segments' records for a manifest."""
-        versions: dict[int, tuple[object, File]] = {}
+        live_files: dict[Allowed, File] = {}
         records = []
         for number, segment in enumerate(segments):
             name, body, live = f"{prefix}{number}-", segment.body, segment.live
@@ -82,37 +85,31 @@ class SegmentStore:
             if "keys" not in body.files:
                 keys = _arrays(body.keys) | {_LENGTH: pa.array(body.points.lengths)}
                 body.files["keys"] = self.files.write(name + "keys", [arrow.serialise(keys)])
-            files = dict(body.files)
-            changeable: dict[str, Any] = {"columns": segment.columns} if segment.columns else {}
             if live.mask is not None:
-                changeable["live"] = live
-            for role, version in changeable.items():
-                saved = self._versions.get(id(version))
-                if saved is None:
-                    data = (
-                        np.packbits(version.mask)
-                        if role == "live"
-                        else arrow.serialise(_arrays(version))
-                    )
-                    saved = version, self.files.write(name + role, [data])
-                versions[id(version)] = saved
-                files[role] = saved[1]
-            records.append({"files": files, "indexing": segment.indexing})
-        self._versions = versions
+                live_files[live] = self._live_files.get(live) or self.files.write(
+                    name + "live", [np.packbits(live.mask)]
+                )
+            columns = self._columns.save(segment.columns, name + "columns")
+            records.append(
+                SegmentRecord(dict(body.files), columns, live_files.get(live), segment.indexing)
+            )
+        self._live_files = live_files
+        self._columns.keep_only([segment.columns for segment in segments])
         return records
 
-    def load(
-        self, records: Sequence[dict[str, Any]], held: Sequence[Segment] = ()
-    ) -> list[Segment]:
+    def load(self, records: Sequence[SegmentRecord], held: Sequence[Segment] = ()) -> list[Segment]:
         """The segments of a manifest. They share the vectors and indexes of those `held`."""
-        self._versions = {}
+        self._live_files = {}
         by_keys = {segment.body.files.get("keys"): segment for segment in held}
         return [
-            self._load(record, by_keys.get(File(*record["files"]["keys"]))) for record in records
+            self._load(record, columns, by_keys.get(record.body["keys"]))
+            for record, columns in zip(records, self._columns.load(records), strict=True)
         ]
 
-    def _load(self, record: dict[str, Any], held: Segment | None) -> Segment:
-        files = {role: File(*file) for role, file in record["files"].items()}
+    def _load(
+        self, record: SegmentRecord, columns: dict[str, Cells], held: Segment | None
+    ) -> Segment:
+        files = dict(record.body)
         if held:
             body = held.body
         else:
@@ -120,21 +117,18 @@ class SegmentStore:
             vectors, values = self._read_matrices(files, verify=True)
             points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
             body = Body(vectors, points, keys)
-        columns, live = {}, None
-        if file := files.pop("columns", None):
-            columns = self._read_cells(file)
-            self._versions[id(columns)] = columns, file
-        if file := files.pop("live", None):
-            bits = np.frombuffer(self.files.read(file), np.uint8)
+        live = None
+        if record.live:
+            bits = np.frombuffer(self.files.read(record.live), np.uint8)
             live = Allowed(body.size, np.unpackbits(bits, count=body.size).view(bool))
-            self._versions[id(live)] = live, file
+            self._live_files = self._live_files | {live: record.live}
         body.files, body.is_mapped = files, True
         segment = Segment.of(body, columns, live)
-        if held and held.indexing == (record["indexing"] and _indexing(record["indexing"])):
+        if held and held.indexing == record.indexing:
             return replace(segment, searcher=held.searcher, indexing=held.indexing)
-        if record["indexing"]:
+        if record.indexing:
             try:
-                return self.with_index(segment, _indexing(record["indexing"]))
+                return self.with_index(segment, record.indexing)
             except (DataLoss, ValueError, RuntimeError, ImportError) as error:
                 logger.warning("an index will be rebuilt: %s", error)
         return segment
@@ -160,16 +154,14 @@ class SegmentStore:
 
     def files_of(self, segments: Sequence[Segment]) -> set[File]:
         """Every file that these segments, or the last ones saved, may still be named by."""
-        files = {file for _, file in self._versions.values()}
+        files = self._columns.files() | set(self._live_files.values())
         for segment in segments:
-            files.update(segment.body.files.values())
-            for _, _, *own in segment.indexing.files if segment.indexing else ():
-                files.update(own)
+            files.update(segment.body.files.values(), index_files(segment.indexing))
         return files
 
     def _read_cells(self, file: File) -> dict[str, Cells]:
         arrays, _ = arrow.deserialise(self.files.read(file))
-        return {name: Cells(array) for name, array in arrays.items()}
+        return {name: Cells.of(array) for name, array in arrays.items()}
 
     def _read_matrices(self, files: dict[str, File], verify: bool) -> tuple[Floats, Floats]:
         settings = self._settings
@@ -181,19 +173,6 @@ class SegmentStore:
             if role in ("vectors", "points")
         }
         return matrices["vectors"], matrices.get("points", matrices["vectors"])
-
-
-def files_in(records: Sequence[dict[str, Any]]) -> set[File]:
-    files = {File(*file) for record in records for file in record["files"].values()}
-    for record in records:
-        for _, _, *own in _indexing(record["indexing"]).files if record["indexing"] else ():
-            files.update(own)
-    return files
-
-
-def _indexing(saved: Sequence[Any]) -> Indexing:
-    kind, reason, contested, files = saved
-    return Indexing(kind, reason, contested, [(k, v, File(*i), File(*t)) for k, v, i, t in files])
 
 
 def _arrays(columns: Any) -> dict[str, Any]:

@@ -9,8 +9,7 @@ from nearkin._columns import ID
 from nearkin.errors import DataLoss
 from nearkin_server.engine.apply import apply, stamped
 from nearkin_server.engine.background import Background
-from nearkin_server.engine.cells import Cells
-from nearkin_server.engine.persistence import files_in
+from nearkin_server.engine.cells import Layer
 from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Overtaken, Shard
 from nearkin_server.engine.sharding import shard_of
@@ -20,6 +19,7 @@ from nearkin_server.engine.status import Status, status_of
 from nearkin_server.engine.upkeep import Upkeep
 from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.log import Log, Manifest, Trimmed
+from nearkin_server.storage.records import files_in
 from nearkin_server.storage.shared import SharedFiles
 
 _KEPT_BYTES = 256 << 20
@@ -142,8 +142,8 @@ class Replica(Shard):
         before = self.snapshot
         self._recent.add(before)
         super()._apply(self._own(entry))
-        replaced = _cells(before) - _cells(self.snapshot)  # an update copies whole columns
-        self._recent.add(before, sum(cells.array.nbytes for cells in replaced))
+        replaced = _layers(before) - _layers(self.snapshot)  # only the old snapshot holds these
+        self._recent.add(before, sum(layer.nbytes for layer in replaced))
 
     def _open(self) -> None:
         """Start again from the latest manifest. Reads go on while its files are fetched."""
@@ -186,5 +186,6 @@ class Replica(Shard):
         self._is_astray = True
 
 
-def _cells(snapshot: Snapshot) -> set[Cells]:
-    return {cells for segment in snapshot.segments for cells in segment.columns.values()}
+def _layers(snapshot: Snapshot) -> set[Layer]:
+    columns = (cells for segment in snapshot.segments for cells in segment.columns.values())
+    return {layer for cells in columns for layer in cells.layers}

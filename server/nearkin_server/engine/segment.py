@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +15,9 @@ from nearkin_server.engine.filters import Condition
 from nearkin_server.engine.source import BORN, LOT, STAMP
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.index.vectors import Allowed, Ints, Vectors
-from nearkin_server.storage.arrow import ARROW_TYPES
+from nearkin_server.lazy import cached_property
 from nearkin_server.storage.files import File
+from nearkin_server.storage.records import Indexing
 
 _MASKS_KEPT = 32
 _HASH_BLOCK = 16_384
@@ -65,7 +65,7 @@ class Body:
     @cached_property
     def lots(self) -> Cells:
         workers.expect(self.size * 1e-8)
-        return Cells(pa.array(scrambled(np.asarray(self.keys[BORN].array))))
+        return Cells.of(pa.array(scrambled(np.asarray(self.keys[BORN].array))))
 
     @cached_property
     def _sorted_keys(self) -> tuple[Ints, Ints]:
@@ -86,17 +86,6 @@ def _hashes(texts: list[str]) -> Ints:
     return np.fromiter(map(hash, texts), np.int64, len(texts))
 
 
-class Indexing(NamedTuple):
-    """What was decided about a segment's indexes."""
-
-    kind: str
-    reason: str
-    #: Whether a contest decided it.
-    contested: bool
-    #: For each approximate index: its kind, its library's version, its file and its tuning's.
-    files: list[tuple[str, str, File, File]]
-
-
 @dataclass(frozen=True, eq=False)
 class Segment:
     """A body, with one version of its labels, metadata and deletions."""
@@ -114,11 +103,11 @@ class Segment:
     def of(cls, body: Body, columns: Mapping[str, Cells], live: Allowed | None = None) -> "Segment":
         return cls(body, columns, live or Allowed(body.size), Searcher.plain(body.points))
 
-    def cells(self, name: str, type: ColumnType = "null") -> Cells:
+    def cells(self, name: str) -> Cells:
         cells = self.columns.get(name) or self.body.keys.get(name)
         if cells:
             return cells
-        return self.body.lots if name == LOT else Cells(pa.nulls(self.body.size, ARROW_TYPES[type]))
+        return self.body.lots if name == LOT else Cells.of(pa.nulls(self.body.size))
 
     def take(
         self, name: str, types: Mapping[str, ColumnType], rows: Ints, for_reply: bool
@@ -148,7 +137,7 @@ class Segment:
                 mask = mask & np.asarray(condition.evaluate(self.cells).fill_null(False))
             if having is not None:
                 workers.expect(size * 2e-9)
-                mask = mask & np.asarray(self.cells(having).array.is_valid())
+                mask = mask & np.asarray(self.cells(having).map(lambda own: own.array.is_valid()))
             allowed = Allowed(size, mask)
             for oldest in list(masks)[:-_MASKS_KEPT]:
                 masks.pop(oldest, None)
@@ -180,7 +169,7 @@ class Segment:
 
     def changed(self, rows: Ints, columns: Mapping[str, Column]) -> "Segment":
         cells = {
-            name: self.cells(name, column.type).changed(rows, column)
+            name: self.cells(name).changed(rows, column)
             for name, column in columns.items()
             if column.type != "null"
         }

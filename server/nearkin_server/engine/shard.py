@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 
 from nearkin.errors import DataLoss
 from nearkin_server.engine.apply import apply
-from nearkin_server.engine.persistence import SegmentStore, files_in
+from nearkin_server.engine.persistence import SegmentStore
 from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.engine.snapshot import Observer, Snapshot
 from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.files import File, Files
 from nearkin_server.storage.log import Log, Manifest, Trimmed
+from nearkin_server.storage.records import files_in
 
 
 class Overtaken(Exception):

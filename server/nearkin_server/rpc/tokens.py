@@ -11,10 +11,9 @@ from nearkin_server.storage.requests import Request
 def request_of(message: Any) -> Request | None:
     if not message.request_id:
         return None
-    digest = checksum(message.SerializeToString(deterministic=True))
-    return Request(
-        limits.check_name("request_id", message.request_id), type(message).__name__ + digest
-    )
+    # The digest is stored, so it has the message's name in the contract, not that of a class.
+    digest = message.DESCRIPTOR.name + checksum(message.SerializeToString(deterministic=True))
+    return Request(limits.check_name("request_id", message.request_id), digest)
 
 
 def token(uid: str, *numbers: int) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from nearkin._limits import quoted
@@ -78,10 +78,11 @@ class Catalogue:
     def _read(self, execute: Execute) -> Names:
         for stored, body in execute("SELECT checksum, body FROM catalogue"):
             if checksum(str(body).encode()) == stored:
-                return Names(**json.loads(body))
+                saved = json.loads(body)
+                return Names(uids=saved["uids"], aliases=saved["aliases"], version=saved["version"])
         raise DataLoss(f"{self.database.name} is damaged: the catalogue fails its checksum")
 
 
 def _sealed(names: Names) -> tuple[str, str]:
-    body = json.dumps(asdict(names))
+    body = json.dumps({"uids": names.uids, "aliases": names.aliases, "version": names.version})
     return checksum(body.encode()), body

@@ -15,11 +15,14 @@ from nearkin_server.storage.entries import Head
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log
 
-FORMAT = 1
+#: Of directories and of cluster databases. Records of format 1 are read as they are, and are
+#: replaced as checkpoints come, so an upgrade has no step that could be left half done.
+FORMAT = 2
 
 
 class Directory:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        """Unless it is `read_only`, a directory of an older format is upgraded."""
         self.path = path
         self._format = path / "FORMAT"
         self._collections = path / "collections"
@@ -39,7 +42,8 @@ class Directory:
             if is_new:
                 self.catalogue.create()
                 files.make_directory(self._collections)
-            if not self._format.exists():
+            # An older release must be shut out before anything is written that it cannot read.
+            if not read_only and self._check_format() != FORMAT:
                 with files.replacing(self._format) as file:
                     file.write(f"nearkin {FORMAT}\n".encode())
         except BaseException:
@@ -77,9 +81,10 @@ class Directory:
     def _home(self, uid: str) -> Path:
         return self._collections / uid.removeprefix("@")
 
-    def _check_format(self) -> None:
+    def _check_format(self) -> int | None:
+        """The directory's format, if it has one yet."""
         if not self._format.exists():
-            return
+            return None
         text = self._format.read_text(errors="replace")
         product, _, number = text.strip().partition(" ")
         if product != "nearkin" or not number.isdecimal():
@@ -89,3 +94,4 @@ class Directory:
                 f"{self.path} has format {number}, and this release reads up to {FORMAT}; "
                 "upgrade nearkin"
             )
+        return int(number)

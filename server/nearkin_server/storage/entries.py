@@ -3,7 +3,7 @@
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -40,24 +40,73 @@ class Head:
     votes: Mapping[str, DefaultVote] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        settings = self.schema.settings
-        stated = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
-        if scale := settings.scale:
-            # Every write carries this, and JSON is slow at floats.
-            numbers = b64encode(np.stack([scale.mean, scale.deviation]).tobytes()).decode()
-            stated["scale"] = [numbers, scale.feature_names]
-        return vars(self) | {"schema": vars(self.schema) | {"settings": stated}}
+        """The stored names are spelled out, so that they do not depend on those of any class."""
+        schema = self.schema
+        return {
+            "schema": {
+                "settings": _settings_to_json(schema.settings),
+                "types": dict(schema.types),
+                "feature_names": list(schema.feature_names),
+            },
+            "position": self.position,
+            "next_id": self.next_id,
+            "changes": self.changes,
+            "votes": {key: [own.k, own.vote, own.temperature] for key, own in self.votes.items()},
+        }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Head":
         schema = saved["schema"]
-        stated = dict(schema["settings"])
-        if scale := stated["scale"]:
-            mean, deviation = np.frombuffer(b64decode(scale[0]), "<f8").reshape(2, -1)
-            stated["scale"] = Scale(mean, deviation, scale[1])
-        schema = Schema(Settings(**stated), schema["types"], tuple(schema["feature_names"]))
-        votes = {key: DefaultVote(*vote) for key, vote in saved["votes"].items()}
-        return cls(schema, saved["position"], saved["next_id"], saved["changes"], votes)
+        return cls(
+            schema=Schema(
+                settings=_settings_from_json(schema["settings"]),
+                types=schema["types"],
+                feature_names=tuple(schema["feature_names"]),
+            ),
+            position=saved["position"],
+            next_id=saved["next_id"],
+            changes=saved["changes"],
+            votes={
+                key: DefaultVote(k=k, vote=vote, temperature=temperature)
+                for key, (k, vote, temperature) in saved["votes"].items()
+            },
+        )
+
+
+def _settings_to_json(settings: Settings) -> dict[str, Any]:
+    stored_scale = None
+    if scale := settings.scale:
+        # Every write carries this, and JSON is slow at floats.
+        numbers = b64encode(np.stack([scale.mean, scale.deviation]).tobytes()).decode()
+        stored_scale = [numbers, list(scale.feature_names)]
+    return {
+        "dim": settings.dim,
+        "metric": settings.metric,
+        "index": settings.index,
+        "recall": settings.recall,
+        "dtype": settings.dtype,
+        "scale": stored_scale,
+        "shards": settings.shards,
+        "replicas": settings.replicas,
+    }
+
+
+def _settings_from_json(saved: dict[str, Any]) -> Settings:
+    scale = None
+    if saved["scale"]:
+        numbers, feature_names = saved["scale"]
+        mean, deviation = np.frombuffer(b64decode(numbers), "<f8").reshape(2, -1)
+        scale = Scale(mean, deviation, feature_names)
+    return Settings(
+        dim=saved["dim"],
+        metric=saved["metric"],
+        index=saved["index"],
+        recall=saved["recall"],
+        dtype=saved["dtype"],
+        scale=scale,
+        shards=saved["shards"],
+        replicas=saved["replicas"],
+    )
 
 
 class Entry(NamedTuple):

@@ -8,6 +8,7 @@ from nearkin.errors import DataLoss, NotFound
 from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum
 from nearkin_server.storage.entries import Entry, Head
+from nearkin_server.storage.records import SegmentRecord
 from nearkin_server.storage.requests import Request
 
 TABLES = [
@@ -32,7 +33,7 @@ class Manifest(NamedTuple):
     """The files that hold one shard as of `head`."""
 
     head: Head
-    segments: list[dict[str, Any]]
+    segments: list[SegmentRecord]
     #: Counts the shard's manifests.
     version: int = 0
 
@@ -100,7 +101,8 @@ class Log:
             self._head(execute)
             rows = execute(query, self._collection, shard)
         head, segments = json.loads(self._verified(rows, "the manifest"))
-        return Manifest(Head.from_json(head), segments, rows[0][2])
+        records = [SegmentRecord.from_json(segment) for segment in segments]
+        return Manifest(Head.from_json(head), records, rows[0][2])
 
     def replace_manifest(self, shard: int, manifest: Manifest) -> bool:
         """Store the successor of the present manifest, and trim what all shards now cover.
@@ -108,12 +110,13 @@ class Log:
         Returns False, changing nothing, if another has taken its place first.
         """
         collection, head = self._collection, manifest.head
+        segments = [record.to_json() for record in manifest.segments]
         with self.database.transaction(collection) as execute:
             replaced = execute(
                 """UPDATE manifests SET version = ?, position = ?, checksum = ?, body = ?
                 WHERE collection = ? AND shard = ? AND version = ? AND position <= ?
                 RETURNING version""",
-                *(manifest.version, head.position, *_sealed([head.to_json(), manifest.segments])),
+                *(manifest.version, head.position, *_sealed([head.to_json(), segments])),
                 *(collection, shard, manifest.version - 1, head.position),
             )
             if replaced:

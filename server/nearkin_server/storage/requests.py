@@ -34,7 +34,7 @@ def earlier_reply(execute: Execute, owner: str, request: Request | None) -> Any:
 
 def record(execute: Execute, owner: str, request: Request | None, reply: Any) -> None:
     if request is not None:
-        row = (owner, *request, json.dumps(reply), int(time.time()))
+        row = (owner, request.id, request.digest, json.dumps(reply), int(time.time()))
         execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", *row)
 
 
