@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -93,3 +95,22 @@ def test_an_approximate_model_meets_its_recall_and_pickles(rng):
     saved = pickle.dumps(model)
     assert len(saved) < 1.5 * rows.nbytes
     assert np.array_equal(pickle.loads(saved).kneighbors(queries)[1], found)
+
+
+def test_an_approximate_model_fits_in_a_fork_of_a_process_that_used_openmp():
+    script = """if True:
+        import os, signal
+        import numpy as np
+        from nearkin.sklearn import KNeighborsClassifier
+        from nearkin_server.faiss_loader import faiss
+        from tests import support
+
+        rows, labels, _ = support.clustered(np.random.default_rng(0), 20_000, 64)
+        faiss.omp_set_num_threads(2)
+        faiss.knn(rows[:100], rows, 1)
+        if not os.fork():
+            signal.alarm(60)
+            model = KNeighborsClassifier(1, recall=0.9).fit(rows, labels)
+            os._exit(int(model.score(rows[:100], labels[:100]) < 0.9))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"0\n"

@@ -1,5 +1,7 @@
 """An index over an array in memory."""
 
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,7 @@ class Finder:
         vectors = Vectors(rows, checked_lengths(rows, metric, "X"), metric)
         settings, choice = Settings(vectors.dim, metric, recall=recall), Choice("flat", "")
         if vectors.size >= least_indexed_rows(settings):
-            with workers.Allowance():
-                choice = choose_quickly(vectors, settings, workers.cores())
+            choice = _build_on_new_thread(vectors, settings)
         self._adopt(vectors, choice, recall)
 
     def kneighbors(self, queries: Floats, k: int) -> tuple[Doubles, Ints]:
@@ -53,3 +54,21 @@ class Finder:
     def _adopt(self, vectors: Vectors, choice: Choice, recall: float) -> None:
         self._kind, self._target = choice.kind, Target(recall)
         self._searcher = choice.searcher(vectors)
+
+
+def _build_on_new_thread(vectors: Vectors, settings: Settings) -> Choice:
+    """GNU OpenMP keeps a team of workers for each thread that has used it, and no worker survives
+    a fork. A child that built on its main thread would wait for ever for its parent's team.
+    """
+    built = Future[Choice]()
+
+    def build() -> None:
+        try:
+            with workers.Allowance():
+                built.set_result(choose_quickly(vectors, settings, workers.cores()))
+        except BaseException as error:
+            built.set_exception(error)
+
+    # An executor would refuse the work once the main thread has ended.
+    threading.Thread(target=build, name="nearkin-fit").start()
+    return built.result()
