@@ -9,7 +9,7 @@ from benchmarks.common import in_turn, loaded, print_table, seconds, served, spr
 
 def main():
     data = datasets.load("fashion")
-    peer = KNeighborsClassifier(5, n_jobs=-1).fit(data.rows, data.labels)
+    peer = KNeighborsClassifier(5).fit(data.rows, data.labels)
     with served() as (_, db):
         flat = loaded(db, data, "flat", index="flat")
         accuracy = {}

@@ -4,20 +4,21 @@ import numpy as np
 from sklearn import neighbors
 from sklearn.datasets import load_iris
 
+import nearkin.sklearn
 from benchmarks import datasets
 from benchmarks.common import in_turn, loaded, print_table, seconds, served
 
 COVERAGES = (0.8, 0.9, 0.95)
 
 
-def peer_score(name):
-    data, scores = datasets.load(name), []
-    peer = neighbors.KNeighborsClassifier(n_jobs=-1).fit(data.rows, data.labels)
+def peer_score(data):
+    scores = []
+    peer = neighbors.KNeighborsClassifier().fit(data.rows, data.labels)
     return seconds(lambda: scores.append(peer.score(data.queries, data.query_labels))), scores[0]
 
 
 def choose_and_cover(db, data):
-    peer_seconds, peer_accuracy = peer_score(data.name)
+    peer_seconds, peer_accuracy = peer_score(data)
     collection, reports = loaded(db, data), []
     own_seconds = seconds(lambda: reports.append(collection.evaluate(apply=True)))
     [report] = reports
@@ -46,8 +47,6 @@ def audit(db, data):
 
 
 def estimators(data, peer_seconds):
-    import nearkin.sklearn  # last: once Faiss is loaded, scikit-learn searches on one core
-
     rows = []
     for recall in (None, 0.95):
         model = nearkin.sklearn.KNeighborsClassifier(recall=recall)

@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-import faiss
-
 from nearkin.errors import DeadlineExceeded
+from nearkin_server.faiss_loader import faiss
 
 T = TypeVar("T")
 
