@@ -1,8 +1,12 @@
 """The threads that do background work for every shard in a process."""
 
+import logging
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableSet
 from typing import Protocol
+
+logger = logging.getLogger(__name__)
 
 Task = Callable[[], None]
 
@@ -54,17 +58,29 @@ class Background:
             thread.join()
 
     def _work(self, ask: str) -> None:
+        failing = weakref.WeakSet[Client]()
         while not self._closed:
-            if not self._round(ask):
+            if not self._round(ask, failing):
                 with self._woken:
                     if not self._closed:
                         self._woken.wait(_POLL_SECONDS)
 
-    def _round(self, ask: str) -> bool:
-        """Give each client a turn, and tell whether any had work."""
+    def _round(self, ask: str, failing: MutableSet[Client]) -> bool:
+        """Give each client a turn, and tell whether any had work.
+
+        One that fails is asked again in the next round, but logged only when it starts to fail.
+        """
         worked = False
         for client in self._clients:
-            if task := getattr(client, ask)():
-                task()
-                worked = True
+            try:
+                if task := getattr(client, ask)():
+                    task()
+                    worked = True
+            except Exception:
+                if client not in failing:
+                    logger.exception("background work failed, and will be tried again")
+                failing.add(client)
+            else:
+                if failing:
+                    failing.discard(client)
         return worked
