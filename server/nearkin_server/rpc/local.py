@@ -17,6 +17,7 @@ from nearkin._transport.endpoint import check_timeout
 from nearkin.errors import FailedPrecondition
 from nearkin_server import workers
 from nearkin_server.engine.local import LocalEngine
+from nearkin_server.rpc import uninterrupted
 from nearkin_server.rpc.methods import METHODS, backup_parts
 
 
@@ -44,6 +45,9 @@ class _Shared:
 
 class InProcess:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        uninterrupted.run(lambda: self._connect(path))
+
+    def _connect(self, path: str | os.PathLike[str] | None) -> None:
         directory = Path(tempfile.mkdtemp(prefix="nearkin-") if path is None else path)
         directory = directory.expanduser().resolve()
         with _lock:
@@ -60,6 +64,7 @@ class InProcess:
         raise FailedPrecondition(_ONE_PROCESS)
 
     def stream(self, rpc: Rpc) -> Iterator[Any]:
+        uninterrupted.finish_interrupted()
         return backup_parts(self.engine, rpc.request)
 
     def call(self, rpc: Rpc) -> Any:
@@ -69,10 +74,22 @@ class InProcess:
             raise FailedPrecondition("the client is closed")
         timeout = rpc.timeout
         deadline = math.inf if timeout is None else time.monotonic() + check_timeout(timeout)
-        with workers.Allowance(deadline):
-            return METHODS[rpc.method].run(self.engine, rpc.request)[0]
+        method = METHODS[rpc.method]
+
+        def run() -> Any:
+            with workers.Allowance(deadline):
+                return method.run(self.engine, rpc.request)[0]
+
+        # A wait takes the locks that writers need. A read changes nothing, and may stop anywhere.
+        if method.writes or method.pool == "wait":
+            return uninterrupted.run(run)
+        uninterrupted.finish_interrupted()
+        return run()
 
     def close(self) -> None:
+        uninterrupted.run(self._disconnect)
+
+    def _disconnect(self) -> None:
         if self._closer.detach():
             self._shared.release()
 
@@ -91,6 +108,7 @@ def _release_later(shared: _Shared) -> None:
 
 @atexit.register
 def _close_all() -> None:
+    uninterrupted.finish_interrupted()
     with _lock:
         for shared in list(_open.values()):
             shared.release(everyone=True)
