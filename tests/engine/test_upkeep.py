@@ -199,5 +199,5 @@ def test_a_write_that_keeps_more_text_than_a_reply_may_hold_is_applied(local, mo
     monkeypatch.setattr("nearkin._limits.REPLY_BYTES", 1000)
     shop.upsert(range(100), [[1]] * 100)
     assert shop.get([7]).metadata["text"].tolist() == ["x" * 100]
-    with pytest.raises(nearkin.ResourceExhausted, match="bytes of text"):
-        shop.get(range(100))
+    with pytest.raises(nearkin.ResourceExhausted, match="reply would have"):
+        shop.search([[0]] * 9, 100, fields=["text"])

@@ -35,7 +35,7 @@ class _ShardReadEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     SHARD_READ_GET: _ShardRead.ValueType  # 2
     """The rows that have `ids`."""
     SHARD_READ_SCAN: _ShardRead.ValueType  # 3
-    """The first `limit` rows above `after` by `column`."""
+    """The first `limit` rows above `after`, and up to `until`, by `column`."""
     SHARD_READ_COUNT: _ShardRead.ValueType  # 4
     """The number of rows."""
     SHARD_READ_CLASSES: _ShardRead.ValueType  # 5
@@ -56,7 +56,7 @@ SHARD_READ_NEIGHBORS: ShardRead.ValueType  # 1
 SHARD_READ_GET: ShardRead.ValueType  # 2
 """The rows that have `ids`."""
 SHARD_READ_SCAN: ShardRead.ValueType  # 3
-"""The first `limit` rows above `after` by `column`."""
+"""The first `limit` rows above `after`, and up to `until`, by `column`."""
 SHARD_READ_COUNT: ShardRead.ValueType  # 4
 """The number of rows."""
 SHARD_READ_CLASSES: ShardRead.ValueType  # 5
@@ -87,6 +87,7 @@ class ReadShardRequest(google.protobuf.message.Message):
     IDS_FIELD_NUMBER: builtins.int
     COLUMN_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The uid of the collection."""
     shard: builtins.int
@@ -111,6 +112,8 @@ class ReadShardRequest(google.protobuf.message.Message):
     """The column to order by, or to list."""
     after: builtins.int
     """The value that a scan comes after."""
+    until: builtins.int
+    """The last value that a scan may reach."""
     @property
     def where(self) -> nearkin.v1.filter_pb2.Filter:
         """Consider only the rows that match."""
@@ -146,13 +149,16 @@ class ReadShardRequest(google.protobuf.message.Message):
         ids: nearkin.v1.data_pb2.Column | None = ...,
         column: builtins.str = ...,
         after: builtins.int = ...,
+        until: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "after", b"after", "collection", b"collection", "column", b"column", "having", b"having", "ids", b"ids", "is_live", b"is_live", "lasting", b"lasting", "limit", b"limit", "names", b"names", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "until", b"until", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "collection", b"collection", "column", b"column", "having", b"having", "ids", b"ids", "is_live", b"is_live", "lasting", b"lasting", "limit", b"limit", "names", b"names", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_having", b"_having"]) -> typing.Literal["having"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_until", b"_until"]) -> typing.Literal["until"] | None: ...
 
 Global___ReadShardRequest: typing_extensions.TypeAlias = ReadShardRequest
 

@@ -75,7 +75,7 @@ def _inherited(snapshot: Snapshot, batch: Batch, found: Mask, places: Places) ->
     picks[found] = batch.size + np.arange(len(places.rows))
     return {
         name: concatenate([fresh.get(name) or gaps(batch.size, old.type), old]).take(picks)
-        for name, old in snapshot.columns(places, names, for_reply=False).items()
+        for name, old in snapshot.columns(places, names).items()
     }
 
 

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from nearkin import _limits as limits
 from nearkin._columns import Column, ColumnType, concatenate, gaps
-from nearkin.errors import ResourceExhausted
 from nearkin_server import workers
+from nearkin_server.engine.sizes import CELL_BYTES
 from nearkin_server.index.vectors import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of
@@ -20,8 +19,6 @@ from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type
 _FOLDED_AT = 1 / 4
 # A layer below this size is quicker to copy than to read through a patch.
 _SMALL_LAYER_BYTES = 64 << 10
-# What an item of a list counts for, beside its text.
-_ITEM_BYTES = 8
 
 
 class Layer:
@@ -39,6 +36,13 @@ class Layer:
     @cached_property
     def nbytes(self) -> int:
         return int(self.array.nbytes) + (0 if self.rows is None else self.rows.nbytes)
+
+    @cached_property
+    def longest_text(self) -> int:
+        if not self.is_text:
+            return 0
+        workers.expect(self.size * 1e-8)
+        return int(self.text_bytes(np.arange(self.size)).max(initial=0))
 
     def take(self, places: Ints) -> Column:
         if self.type == "null":
@@ -58,7 +62,7 @@ class Layer:
         if self.type == "string":
             return ends - starts
         items = _offsets(array.values)
-        sizes: Ints = items[ends] - items[starts] + _ITEM_BYTES * (ends - starts)
+        sizes: Ints = items[ends] - items[starts] + CELL_BYTES * (ends - starts)
         return sizes
 
     def move_to(self, mapped: "Layer") -> None:
@@ -111,15 +115,7 @@ class Cells:
             start += patch.size
         return pa.concat_arrays([function(layer) for layer in self.layers]).take(picks)
 
-    def take(self, rows: Ints, for_reply: bool = True) -> Column:
-        if for_reply and self.layers[-1].is_text and len(rows) > 64:
-            size = self.text_bytes(rows).sum()
-            workers.expect(size * 2e-9)
-            if size > limits.REPLY_BYTES:
-                raise ResourceExhausted(
-                    f"the reply would have {size:,} bytes of text, above the limit of "
-                    f"{limits.REPLY_BYTES:,}; ask for fewer rows or fields"
-                )
+    def take(self, rows: Ints) -> Column:
         if len(self.layers) == 1:
             return self.layers[0].take(rows)
         parts, back = self._by_layer(rows)

@@ -9,11 +9,16 @@ from nearkin._columns import ID, Column
 from nearkin._schema import Batch, Schema
 from nearkin.errors import NotFound
 from nearkin.filters import Filter
-from nearkin_server.engine.source import BORN, PLACE_BITS, Scope, Source
-from nearkin_server.index.vectors import Mask
+from nearkin_server.engine.sizes import text_names
+from nearkin_server.engine.source import BORN, PLACE_BITS, Scope, Source, text_bytes_of
+from nearkin_server.index.vectors import Ints, Mask
 
 #: Under gRPC's default limit, so that any client can read a page.
 PAGE_BYTES = 3 << 20
+# Rows with text are sized before they are read, this many at a time.
+_SIZED_ROWS = 8000
+# So few ids are read at once, as sizing them would take as long, and on a cluster twice as long.
+_FEW_IDS = 16
 
 
 def fetch(
@@ -31,12 +36,19 @@ def fetch(
 def get(source: Source, ids: Column, skip: bool) -> tuple[Batch, int]:
     """A page of the rows with these ids, and the number of ids that it answers."""
     schema = source.head.schema
+    names = _all_names(schema)
     ids = ids.take(slice(_rows_per_page(schema)))
-    found, rows = fetch(source, ids, _all_names(schema), skip, vectors=True)
-    size = _fitting(rows)
-    if size == rows.size:
-        return rows, ids.size
-    return rows.take(slice(size)), int(np.flatnonzero(found)[size])
+    if ids.size > _FEW_IDS and (texts := text_names(names, schema.types)):
+        sizes = text_bytes_of(texts)
+        found, rows = fetch(source, ids, [sizes], skip)
+        fitting = _fitting(rows.columns[sizes].values + _bytes_beside_text(schema))
+        ids = ids.take(slice(_ids_answered(found, fitting)))
+        return fetch(source, ids, names, skip, vectors=True)[1], ids.size
+    found, rows = fetch(source, ids, names, skip, vectors=True)
+    fitting = _fitting(rows.row_bytes())
+    return rows if fitting == rows.size else rows.take(slice(fitting)), _ids_answered(
+        found, fitting
+    )
 
 
 def scan(
@@ -50,26 +62,40 @@ def scan(
     """A page of the rows that existed at a log position, and what the next one comes after."""
     schema = source.head.schema
     limit = min(limit, _rows_per_page(schema))
-    names = [*_all_names(schema), *extra]
-    rows = source.scan(BORN, after, limit + 1, Scope(where), names, vectors=True)
-    born = rows.columns[BORN].values
-    existed = int(born.searchsorted((position + 1) << PLACE_BITS))
+    names, scope = [*_all_names(schema), *extra], Scope(where)
+    sizes = text_bytes_of(text_names(names, schema.types))
+    # One row more than a page holds tells whether there is another page.
+    until = ((position + 1) << PLACE_BITS) - 1
+    ahead = source.scan(BORN, after, limit + 1, scope, [sizes], until=until).columns
+    born = ahead[BORN].values
+    size = min(limit, _fitting(ahead[sizes].values + _bytes_beside_text(schema)))
+    last = int(born[size - 1]) if size else after
+    rows = source.scan(BORN, after, size, scope, names, vectors=True, until=last)
     rows = rows._replace(columns={name: rows.columns[name] for name in names})
-    size = min(existed, limit, _fitting(rows))
-    return rows.take(slice(size)), int(born[size - 1]) if size < existed else None
+    return rows, last if size < len(born) else None
 
 
 def _all_names(schema: Schema) -> list[str]:
     return list({ID: None, **schema.types})
 
 
-def _rows_per_page(schema: Schema) -> int:
+def _bytes_beside_text(schema: Schema) -> int:
+    """The most that a row takes in a message, apart from its text."""
     settings = schema.settings
-    row_bytes = settings.dim * settings.precision.itemsize + 12 * len(schema.types)
-    # Text is sized only once it is read, so the rows read at once must fit even at their longest.
-    has_text = not {"string", "list"}.isdisjoint(schema.types.values())
-    return max(min(PAGE_BYTES // row_bytes, 8000 if has_text else limits.ROWS), 1)
+    return settings.dim * settings.precision.itemsize + 12 * len(schema.types)
 
 
-def _fitting(rows: Batch) -> int:
-    return min(max(int(rows.row_bytes().cumsum().searchsorted(PAGE_BYTES, "right")), 1), rows.size)
+def _rows_per_page(schema: Schema) -> int:
+    most = _SIZED_ROWS if text_names(schema.types, schema.types) else limits.ROWS
+    return max(min(PAGE_BYTES // _bytes_beside_text(schema), most), 1)
+
+
+def _fitting(row_bytes: Ints) -> int:
+    """How many of these rows make a page. It has at least one, however large."""
+    return min(max(int(row_bytes.cumsum().searchsorted(PAGE_BYTES, "right")), 1), len(row_bytes))
+
+
+def _ids_answered(found: Mask, rows: int) -> int:
+    """How many of the ids are answered by the first rows that were found."""
+    places = np.flatnonzero(found)
+    return int(places[rows]) if rows < len(places) else len(found)

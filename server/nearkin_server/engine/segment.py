@@ -1,6 +1,6 @@
 """Immutable runs of rows, in the order of their stamps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from nearkin._vectors import Floats
 from nearkin_server import workers
 from nearkin_server.engine.cells import Cells, scrambled, sorted_distinct
 from nearkin_server.engine.filters import Condition
-from nearkin_server.engine.source import BORN, LOT, STAMP
+from nearkin_server.engine.source import BORN, LOT, STAMP, TEXT_BYTES, sized_names
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.index.vectors import Allowed, Ints, Vectors
 from nearkin_server.lazy import cached_property
@@ -48,9 +48,7 @@ class Body:
         )
         pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
         while len(pending):  # strings can share a hash
-            pending = pending[
-                self.keys[ID].take(found[pending], False).values != ids.values[pending]
-            ]
+            pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
             found[pending] = -1
             places[pending] += 1
             pending = pending[places[pending] < len(keys)]
@@ -109,13 +107,20 @@ class Segment:
             return cells
         return self.body.lots if name == LOT else Cells.of(pa.nulls(self.body.size))
 
-    def take(
-        self, name: str, types: Mapping[str, ColumnType], rows: Ints, for_reply: bool
-    ) -> Column:
+    def take(self, name: str, types: Mapping[str, ColumnType], rows: Ints) -> Column:
+        if name.startswith(TEXT_BYTES):
+            return Column("int", self.text_bytes(sized_names(name), rows))
         cells = (
             self.body.lots if name == LOT else self.body.keys.get(name) or self.columns.get(name)
         )
-        return cells.take(rows, for_reply) if cells else gaps(len(rows), types.get(name, "null"))
+        return cells.take(rows) if cells else gaps(len(rows), types.get(name, "null"))
+
+    def text_bytes(self, names: Sequence[str], rows: Ints) -> Ints:
+        """The size of the text that each of these rows has in the named columns."""
+        sizes = np.zeros(len(rows), np.int64)
+        for name in names:
+            sizes += self.cells(name).text_bytes(rows)
+        return sizes
 
     def find(self, ids: Column) -> Ints:
         """The live row of each id, or -1."""

@@ -6,11 +6,22 @@ from typing import Protocol, TypeVar
 import numpy as np
 import xxhash
 
-from nearkin._columns import Column
+from nearkin import _limits as limits
+from nearkin._columns import ID, Column
 from nearkin._schema import Batch
-from nearkin_server.engine.cells import scrambled
+from nearkin_server.engine.cells import factorise, scrambled
+from nearkin_server.engine.memory import within_budget
+from nearkin_server.engine.sizes import CELL_BYTES, bytes_in, check_reply, text_names
 from nearkin_server.engine.snapshot import classes_of
-from nearkin_server.engine.source import STAMP, Classes, Neighbors, Scope, Source
+from nearkin_server.engine.source import (
+    LAST,
+    STAMP,
+    Classes,
+    Neighbors,
+    Scope,
+    Source,
+    text_bytes_of,
+)
 from nearkin_server.index.vectors import Ints, Mask, Queries, smallest_at
 from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import Head
@@ -47,14 +58,49 @@ class Shards:
         self._classes = classes
 
     def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
-        step = max(_QUERY_BYTES // max(queries.values[:1].nbytes, 1), 1)
-        if queries.size > step:
-            pieces = (queries.take(slice(n, n + step)) for n in range(0, queries.size, step))
-            return Neighbors.join([self.neighbours(piece, k, scope, names) for piece in pieces])
+        step = min(
+            _QUERY_BYTES // max(queries.values[:1].nbytes, 1),
+            limits.NEIGHBORS // max(k * len(self._all), 1),
+        )
+        if queries.size > (step := max(step, 1)):
+            parts, size = [], 0
+            for start in range(0, queries.size, step):
+                some = queries.take(slice(start, start + step))
+                parts.append(self.neighbours(some, k, scope, names))
+                check_reply(size := size + bytes_in(parts[-1].columns))
+            return Neighbors.stack(parts)
+        fields = [name for name in self.head.schema.fields if name in names]
+        texts = text_names(fields, self.head.schema.types)
+        longest_row = CELL_BYTES * len(fields) + 4 * limits.TEXT_LENGTH * len(texts)
+        if queries.size * k * longest_row <= limits.MESSAGE_BYTES:
+            return self._nearest(queries, k, scope, names)
+        return self._with_fields_last(queries, k, scope, names, fields)
+
+    def _with_fields_last(
+        self, queries: Queries, k: int, scope: Scope, names: Sequence[str], fields: Sequence[str]
+    ) -> Neighbors:
+        """Every shard sends k rows, and most of those lose. So where fields may be large, the
+        shards first tell only their size, and then send them once for each row that has won."""
+        sizes = text_bytes_of(text_names(fields, self.head.schema.types))
+        others = dict.fromkeys([ID, *(name for name in names if name not in fields)])
+        found = self._nearest(queries, k, scope, [*others, sizes])
+        columns = dict(found.columns)
+        size = int(columns.pop(sizes).values.sum()) + bytes_in(columns)
+        size += CELL_BYTES * len(found.distances) * len(fields)
+        check_reply(size)
+        ids, places = factorise(columns[ID])
+
+        def read() -> dict[str, Column]:
+            rows = self.get(ids, [ID, *fields])[1].take(places)
+            return {name: rows.columns[name] if name in fields else columns[name] for name in names}
+
+        return found._replace(columns=within_budget(size, read))
+
+    def _nearest(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
         parts = self._scatter(
             self._all, lambda _, shard: shard.neighbours(queries, k, scope, [*names, STAMP])
         )
-        found = Neighbors.join(parts)
+        found = Neighbors.stack(parts)
         starts = np.cumsum([0, *(len(part.distances) for part in parts)])
         places = np.hstack(
             [
@@ -87,10 +133,11 @@ class Shards:
         scope: Scope,
         names: Sequence[str],
         vectors: bool = False,
+        until: int = LAST,
     ) -> Batch:
         rows = Batch.join(
             self._scatter(
-                self._all, lambda _, s: s.scan(order, after, limit, scope, names, vectors)
+                self._all, lambda _, s: s.scan(order, after, limit, scope, names, vectors, until)
             )
         )
         return rows.take(rows.columns[order].values.argsort()[:limit])

@@ -8,18 +8,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from nearkin._columns import Column, concatenate, gaps
+from nearkin._columns import ID, Column, concatenate, gaps
 from nearkin._schema import Batch
 from nearkin._vectors import Matrix
 from nearkin_server import workers
 from nearkin_server.engine.cells import digest, sorted_distinct
 from nearkin_server.engine.filters import compile_filter
+from nearkin_server.engine.memory import within_budget
 from nearkin_server.engine.segment import Segment
-from nearkin_server.engine.source import Classes, Neighbors, Scope
+from nearkin_server.engine.sizes import CELL_BYTES, check_reply, text_names
+from nearkin_server.engine.source import LAST, Classes, Neighbors, Scope
 from nearkin_server.index.searcher import Target
 from nearkin_server.index.vectors import Allowed, Doubles, Ints, Mask, Queries, smallest_at
 from nearkin_server.storage.arrow import from_arrow
 from nearkin_server.storage.entries import Head
+
+# A read that cannot be larger than this is not worth sizing.
+_UNSIZED_BYTES = 64 << 10
 
 
 class Places(NamedTuple):
@@ -47,6 +52,7 @@ class Snapshot:
         self.segments = segments
         self.observer = observer
         self._classes: dict[str, Classes] = {}
+        self._longest_texts: dict[str, int] = {}
 
     def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
         plans: set[str] = set()
@@ -56,7 +62,8 @@ class Snapshot:
             self.observer.saw(queries, k, scope)
         count, width = distances.shape
         counts = np.array([width]) if count == 1 else np.full(count, width)
-        return Neighbors(counts, distances.ravel(), self.columns(places, names), plans)
+        columns = self._read(places, names, is_reply=True)
+        return Neighbors(counts, distances.ravel(), columns, plans)
 
     def nearest(
         self, queries: Queries, k: int, scope: Scope, stretch: float, plans: set[str]
@@ -95,12 +102,14 @@ class Snapshot:
         scope: Scope,
         names: Sequence[str],
         vectors: bool = False,
+        until: int = LAST,
     ) -> Batch:
         parts = [np.empty((3, 0), np.int64)]
         for number, allowed in enumerate(self._allowed(scope)):
             keys, rows = self.segments[number].in_order(order, allowed)
             start = keys.searchsorted(after, "right")
-            keys, rows = keys[start : start + limit], rows[start : start + limit]
+            end = min(start + limit, keys.searchsorted(until, "right"))
+            keys, rows = keys[start:end], rows[start:end]
             parts.append(np.stack([keys, np.full(len(keys), number), rows]))
         keys, segments, rows = np.concatenate(parts, axis=1)
         first = keys.argsort(kind="stable")[:limit]
@@ -125,9 +134,8 @@ class Snapshot:
         found = rows >= 0
         return found, Places(0 if len(self.segments) == 1 else segments[found], rows[found])
 
-    def columns(
-        self, places: Places, names: Sequence[str], for_reply: bool = True
-    ) -> dict[str, Column]:
+    def columns(self, places: Places, names: Sequence[str]) -> dict[str, Column]:
+        """Read columns, however large. Applying a write relies on that."""
         types = self.head.schema.types
         if not len(places.rows):
             return {
@@ -137,12 +145,10 @@ class Snapshot:
 
         if isinstance(places.segments, int):
             segment, rows = self.segments[places.segments], places.rows
-            return {name: segment.take(name, types, rows, for_reply) for name in names}
+            return {name: segment.take(name, types, rows) for name in names}
         groups, back = self._grouped(places)
         return {
-            name: concatenate(
-                [own.take(name, types, rows, for_reply) for own, rows in groups]
-            ).take(back)
+            name: concatenate([own.take(name, types, rows) for own, rows in groups]).take(back)
             for name in names
         }
 
@@ -156,11 +162,40 @@ class Snapshot:
                 own = slice(None) if isinstance(places.segments, int) else places.segments == number
                 values[own] = self.segments[number].body.vectors[places.rows[own]]
             matrix = Matrix(values)
-        return Batch(self.columns(places, names), matrix)
+        # A delete reads the ids of its rows, and must go on when memory is short.
+        only_keys = all(name == ID or name[0] == "\0" for name in names)
+        columns = self.columns(places, names) if only_keys else self._read(places, names)
+        return Batch(columns, matrix)
+
+    def _read(
+        self, places: Places, names: Sequence[str], is_reply: bool = False
+    ) -> dict[str, Column]:
+        """Read columns if there is room. A few long cells that are asked for many times over can
+        come to far more than the collection holds, so they are sized first."""
+        schema, count = self.head.schema, len(places.rows)
+        texts, size = text_names(names, schema.types), CELL_BYTES * count * len(names)
+        at_most = size + count * sum(map(self._longest_text, texts))
+        if at_most > _UNSIZED_BYTES:
+            workers.expect(count * len(texts) * 2e-8)
+            size += sum(
+                int(own.text_bytes(texts, rows).sum()) for own, rows in self._grouped(places)[0]
+            )
+            workers.expect(size * 2e-9)
+        if is_reply:
+            check_reply(size, schema.settings.shards)
+        return within_budget(size, lambda: self.columns(places, names))
+
+    def _longest_text(self, name: str) -> int:
+        if name not in self._longest_texts:
+            layers = (layer for own in self.segments for layer in own.cells(name).layers)
+            self._longest_texts[name] = max((layer.longest_text for layer in layers), default=0)
+        return self._longest_texts[name]
 
     def _grouped(self, places: Places) -> tuple[list[tuple[Segment, Ints]], Ints | slice]:
         """The rows by segment, and the order that puts them back."""
-        segments = np.asarray(places.segments)
+        if isinstance(places.segments, int):
+            return [(self.segments[places.segments], places.rows)], slice(None)
+        segments = places.segments
         sizes = np.bincount(segments)
         numbers = sizes.nonzero()[0].tolist()
         if len(numbers) == 1:

@@ -11,6 +11,7 @@ from nearkin._columns import Column, join_columns
 from nearkin._schema import Batch
 from nearkin.errors import Unavailable
 from nearkin.filters import Filter
+from nearkin_server.engine.sizes import bytes_in, check_reply
 from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
 from nearkin_server.storage.entries import Head
 
@@ -22,6 +23,20 @@ BORN = "\0born"
 #: A hash of that, which orders the rows at random.
 LOT = "\0lot"
 PLACE_BITS = 22
+#: Starts the name of a column of sizes; see `text_bytes_of`.
+TEXT_BYTES = "\0bytes"
+#: No stamp or lot is above this.
+LAST = 2**63 - 1
+
+
+def text_bytes_of(names: Sequence[str]) -> str:
+    """The name of a column that tells how much text each row has in these, without reading it."""
+    return "\0".join([TEXT_BYTES, *names])
+
+
+def sized_names(name: str) -> list[str]:
+    """The reverse of `text_bytes_of`."""
+    return name.split("\0")[2:]
 
 
 class Scope(NamedTuple):
@@ -57,6 +72,13 @@ class Neighbors(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Neighbors"]) -> "Neighbors":
+        """The parts of one reply, which together must keep to its limit."""
+        if len(parts) > 1:
+            check_reply(sum(bytes_in(part.columns) for part in parts))
+        return cls.stack(parts)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Neighbors"]) -> "Neighbors":
         return cls(
             np.concatenate([part.counts for part in parts]),
             np.concatenate([part.distances for part in parts]),
@@ -91,8 +113,9 @@ class Source(Protocol):
         scope: Scope,
         names: Sequence[str],
         vectors: bool = False,
+        until: int = LAST,
     ) -> Batch:
-        """The first rows above `after` by `BORN` or `LOT`, with that column too.
+        """The first rows above `after` and up to `until` by `BORN` or `LOT`, with that column.
 
         By `LOT`, they are a random sample that does not depend on how rows are stored.
         """

@@ -14,7 +14,6 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 import nearkin
-from nearkin import _limits as limits
 from nearkin._operations.base import Rpc, request_id
 from nearkin.errors import (
     AlreadyExists,
@@ -28,6 +27,8 @@ from nearkin_server.storage.files import replacing
 
 _MAGIC = b"nearkin backup "
 _FIRST_LINE = _MAGIC + b"1\n"
+# Protobuf can encode no more. Updates can make one row larger than any request.
+_PART_BYTES = 2 << 30
 _FRAME = struct.Struct("<IQ")
 
 
@@ -58,7 +59,7 @@ def read(path: Path) -> Iterator[pb.BackupResponse]:
             raise InvalidArgument(f"{path} is not a nearkin backup")
         while len(frame := file.read(_FRAME.size)) == _FRAME.size:
             size, checksum = _FRAME.unpack(frame)
-            data = file.read(min(size, limits.MESSAGE_BYTES))
+            data = file.read(min(size, _PART_BYTES))
             digest.update(data)
             if len(data) != size or digest.intdigest() != checksum or (not size and file.read(1)):
                 break

@@ -20,7 +20,17 @@ from nearkin.v1.collections_pb2 import CollectionInfo
 from nearkin_server import workers
 from nearkin_server.engine.engine import Engine, check_recall
 from nearkin_server.engine.lookups import check_volume
-from nearkin_server.engine.source import BORN, LOT, STAMP, Classes, Neighbors, Scope
+from nearkin_server.engine.source import (
+    BORN,
+    LAST,
+    LOT,
+    STAMP,
+    TEXT_BYTES,
+    Classes,
+    Neighbors,
+    Scope,
+    sized_names,
+)
 from nearkin_server.engine.status import Status
 from nearkin_server.index.vectors import Mask, Queries
 from nearkin_server.rpc.rows import where_of
@@ -40,8 +50,11 @@ def read_shard(engine: Engine, request: pb.ReadShardRequest) -> Any:
     schema, names, rows = source.head.schema, request.names[:], None
     recall = check_recall(request.recall) if request.HasField("recall") else None
     scope = Scope(where_of(request), wire.optional(request, "having"), recall, request.is_live)
-    for name in {*names, *[scope.having] * (scope.having is not None)} - {STAMP, BORN}:
-        schema.type_of(str(name))
+    if scope.having is not None:
+        schema.type_of(scope.having)
+    for name in set(names) - {STAMP, BORN}:
+        for stored in sized_names(name) if name.startswith(TEXT_BYTES) else [name]:
+            schema.type_of(stored)
     limit = min(request.limit, 2**40)
     if request.read == pb.SHARD_READ_NEIGHBORS:
         queries = _queries(schema, wire.read_matrix(request.queries))
@@ -54,7 +67,10 @@ def read_shard(engine: Engine, request: pb.ReadShardRequest) -> Any:
         exists, rows = source.get(schema.ids(wire.read_column(request.ids)), names, request.vectors)
         wire.write_array(response.values, exists)
     elif request.read == pb.SHARD_READ_SCAN and request.column in (BORN, LOT):
-        rows = source.scan(request.column, request.after, limit, scope, names, request.vectors)
+        until = wire.optional(request, "until", LAST)
+        rows = source.scan(
+            request.column, request.after, limit, scope, names, request.vectors, until
+        )
     elif request.read == pb.SHARD_READ_COUNT:
         response.count = source.count(scope)
     elif request.read == pb.SHARD_READ_CLASSES and schema.type_of(request.column) != "list":
@@ -121,9 +137,12 @@ class RemoteShard:
         scope: Scope,
         names: Sequence[str],
         vectors: bool = False,
+        until: int = LAST,
     ) -> Batch:
         page = {"column": order, "after": after, "limit": limit, "names": names, "vectors": vectors}
-        return _rows(self._read(self._request(pb.SHARD_READ_SCAN, scope, **page), False))
+        return _rows(
+            self._read(self._request(pb.SHARD_READ_SCAN, scope, until=until, **page), False)
+        )
 
     def count(self, scope: Scope) -> int:
         return self._read(self._request(pb.SHARD_READ_COUNT, scope), True).count
