@@ -16,7 +16,7 @@ from nearkin_server.cluster.members import Members
 from nearkin_server.cluster.postgres import TAKE_LOCK
 from nearkin_server.engine.background import Background
 from nearkin_server.engine.engine import Engine
-from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.engine.memory import MemoryBudget, release_freed
 from nearkin_server.engine.replica import Replica
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Database, Execute
@@ -86,7 +86,7 @@ class ClusterEngine(Engine):
             replica.close()
         self._background.close()
 
-    def _lay_out(self, uid: str, head: Head, execute: Execute) -> None:
+    def _lay_out(self, name: str, uid: str, head: Head, execute: Execute) -> None:
         settings, nodes = head.schema.settings, self._members.size
         if settings.replicas > nodes:
             raise FailedPrecondition(
@@ -101,6 +101,9 @@ class ClusterEngine(Engine):
 
     def _follow(self, names: Names) -> None:
         """Each node follows the catalogue by itself, in `_keep_up`."""
+
+    def _recover(self) -> None:
+        """A change holds nothing on this node until the catalogue shows it."""
 
     def _keep_up(self) -> None:
         while not self._closed.wait(_FOLLOW_SECONDS):
@@ -119,6 +122,8 @@ class ClusterEngine(Engine):
                 self._opening.pop(key, None)
             shutil.rmtree(self._cache / uid[1:], ignore_errors=True)
             self._store.remove_folder(uid[1:])
+        if known - uids:
+            release_freed()
         for uid, shard, version, position in latest_states(self._database):
             with self._logged(uid), workers.Allowance(alone=True):
                 if self._members.own in self.collection(uid).holders(shard):

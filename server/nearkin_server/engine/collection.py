@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from nearkin_server.engine.memo import Memo
 from nearkin_server.engine.source import Source
@@ -12,6 +12,11 @@ from nearkin_server.storage.requests import Request
 
 #: From the collection as it is under the write lock, to the entry to log and the reply to keep.
 Prepare = Callable[[Source], tuple[Entry | None, Any]]
+
+
+class Writer(Protocol):
+    def write(self, request: Request | None, prepare: Prepare) -> Any:
+        """Log and apply one write, once, and return its reply."""
 
 
 class Collection(ABC):

@@ -46,12 +46,16 @@ class Engine(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _lay_out(self, uid: str, head: Head, execute: Execute) -> None:
+    def _lay_out(self, name: str, uid: str, head: Head, execute: Execute) -> None:
         """Make the storage of a new collection, inside the transaction that names it."""
 
     @abstractmethod
     def _follow(self, names: Names) -> None:
         """Serve the collections that are named, and remove the others."""
+
+    @abstractmethod
+    def _recover(self) -> None:
+        """Come back in step with the catalogue, after a change that may or may not have failed."""
 
     def replica(self, uid: str, shard: int) -> Replica:
         """This node's copy of a shard."""
@@ -160,7 +164,7 @@ class Engine(ABC):
         check_pair(head.schema.settings)
         self.memory.admit(0)
         uid = "@" + uuid.uuid4().hex
-        self._lay_out(uid, head, execute)
+        self._lay_out(name, uid, head, execute)
         return replace(names, uids={**names.uids, name: uid}), uid
 
     def _remove(self, names: Names, name: str, execute: Execute) -> Names:
@@ -170,7 +174,11 @@ class Engine(ABC):
         self, request: Request | None, edit: Callable[[Names, Execute], tuple[Names, Any]]
     ) -> Any:
         with self._changing:
-            names, reply = self._catalogue.change(request, edit)
+            try:
+                names, reply = self._catalogue.change(request, edit)
+            except BaseException:
+                self._recover()
+                raise
             self._follow(names)
         return reply
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from nearkin.errors import DataLoss, FailedPrecondition, NearkinError, NotFound
 from nearkin_server.engine.background import Background
 from nearkin_server.engine.collection import Collection, Prepare
 from nearkin_server.engine.engine import Engine
-from nearkin_server.engine.memory import MemoryBudget
+from nearkin_server.engine.memory import MemoryBudget, release_freed
 from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Shard
 from nearkin_server.engine.source import Source
@@ -126,20 +127,40 @@ class LocalEngine(Engine):
             self._background.close()
             self._directory.close()
 
-    def _lay_out(self, uid: str, head: Head, execute: Execute) -> None:
+    def _lay_out(self, name: str, uid: str, head: Head, execute: Execute) -> None:
         if (settings := head.schema.settings).shards > 1 or settings.replicas > 1:
             raise FailedPrecondition("shards and replicas need a cluster, and this is one node")
         self._directory.create(uid, head)
+        # It is opened before the commit, so that a collection which cannot be opened is not made.
+        self._collections[uid] = self._open(name, uid)
 
     def _follow(self, names: Names) -> None:
+        self._serve(names)
+        try:
+            self._directory.remove_all_but(set(names.uids.values()))
+        except OSError as error:  # the change has been made, so it must not seem to fail
+            logger.warning(
+                "the files of a dropped collection stay until the next change: %s", error
+            )
+
+    def _recover(self) -> None:
+        # No file is removed: after a failed commit, a restart may find either catalogue.
+        with suppress(NearkinError, OSError):
+            self._serve(self._catalogue.read())
+
+    def _serve(self, names: Names) -> None:
         for name, uid in names.uids.items():
             if uid not in self._collections:
                 self._collections[uid] = self._open(name, uid)
         self._names = names
-        for uid in self._collections.keys() - names.uids.values():
-            if isinstance(collection := self._collections.pop(uid), LocalCollection):
-                collection.close(dropped=True)
-        self._directory.remove_all_but(names.uids.values())
+        if dropped := self._collections.keys() - names.uids.values():
+            for uid in dropped:
+                self._close_dropped(uid)
+            release_freed()
+
+    def _close_dropped(self, uid: str) -> None:
+        if isinstance(collection := self._collections.pop(uid), LocalCollection):
+            collection.close(dropped=True)
 
     def _open(self, name: str, uid: str) -> LocalCollection | DataLoss:
         try:

@@ -13,7 +13,7 @@ from nearkin.errors import InvalidArgument
 from nearkin.filters import Filter
 from nearkin_server.engine.ballots import Task, with_default_vote
 from nearkin_server.engine.cells import index_in
-from nearkin_server.engine.collection import Collection
+from nearkin_server.engine.collection import Writer
 from nearkin_server.engine.reads import fetch
 from nearkin_server.engine.source import BORN, PLACE_BITS, STAMP, Scope, Source
 from nearkin_server.storage.entries import Action, DefaultVote, Entry, Head
@@ -25,7 +25,7 @@ _FOLLOWED_IDS = 2**62
 Prepared = tuple[Entry | None, Any]
 
 
-def upsert(collection: Collection, batch: Batch, request: Request | None) -> int:
+def upsert(writer: Writer, batch: Batch, request: Request | None) -> int:
     if ID not in batch.columns or not batch.matrix:
         raise InvalidArgument("upsert needs ids and vectors")
 
@@ -34,10 +34,10 @@ def upsert(collection: Collection, batch: Batch, request: Request | None) -> int
         rows = _last_of_each(rows)
         return _entry("put", rows, source.head, schema), rows.size
 
-    return int(collection.write(request, prepare))
+    return int(writer.write(request, prepare))
 
 
-def add(collection: Collection, batch: Batch, request: Request | None) -> Column:
+def add(writer: Writer, batch: Batch, request: Request | None) -> Column:
     if ID in batch.columns or not batch.matrix:
         raise InvalidArgument("add needs vectors, and takes no ids")
 
@@ -58,10 +58,10 @@ def add(collection: Collection, batch: Batch, request: Request | None) -> Column
         return _entry("put", rows, replace(head, next_id=first + rows.size), schema), first
 
     limits.check("the number of rows", batch.size, limits.ROWS)
-    return ids_from(collection.write(request, prepare))
+    return ids_from(writer.write(request, prepare))
 
 
-def update(collection: Collection, batch: Batch, skip: bool, request: Request | None) -> int:
+def update(writer: Writer, batch: Batch, skip: bool, request: Request | None) -> int:
     if ID not in batch.columns or batch.matrix:
         raise InvalidArgument("update needs ids, and takes no vectors; use upsert for those")
     if len(batch.columns) == 1:
@@ -72,11 +72,11 @@ def update(collection: Collection, batch: Batch, skip: bool, request: Request | 
         rows = _last_of_each(rows.take(fetch(source, rows.columns[ID], [], skip)[0]))
         return _entry("update", rows, source.head, schema), rows.size
 
-    return int(collection.write(request, prepare))
+    return int(writer.write(request, prepare))
 
 
 def delete(
-    collection: Collection, ids: Column | None, where: Filter | None, request: Request | None
+    writer: Writer, ids: Column | None, where: Filter | None, request: Request | None
 ) -> int:
     if ids is None and where is None:
         raise InvalidArgument("delete needs ids or a filter")
@@ -92,11 +92,11 @@ def delete(
         rows = _last_of_each(fetch(source, doomed, [ID], skip=True)[1])
         return _entry("delete", rows, source.head, source.head.schema), rows.size
 
-    return int(collection.write(request, prepare))
+    return int(writer.write(request, prepare))
 
 
 def restore(
-    collection: Collection, batch: Batch, stamps: Column, born: Column, request: Request | None
+    writer: Writer, batch: Batch, stamps: Column, born: Column, request: Request | None
 ) -> None:
     """Write the next rows of a backup, under the stamps that they had."""
     is_whole = all(c.type == "int" and c.present is None for c in (stamps, born))
@@ -116,11 +116,11 @@ def restore(
             raise InvalidArgument("the stamps of the restored rows are out of order")
         return _entry("put", _last_of_each(rows.take(last.argsort())), source.head, schema), True
 
-    collection.write(request, prepare)
+    writer.write(request, prepare)
 
 
 def set_default_vote(
-    collection: Collection,
+    writer: Writer,
     task: Task | None,
     target: str,
     vote: DefaultVote,
@@ -131,7 +131,7 @@ def set_default_vote(
         after = replace(head, position=head.position + 1)
         return Entry("update", Batch({ID: gaps(0)}), after), True
 
-    collection.write(request, prepare)
+    writer.write(request, prepare)
 
 
 def _checked(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:

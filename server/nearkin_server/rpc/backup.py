@@ -12,6 +12,7 @@ from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.engine import reads, writes
 from nearkin_server.engine.ballots import with_default_vote
 from nearkin_server.engine.engine import STAGED, Engine, staged_name
+from nearkin_server.engine.routing import Route
 from nearkin_server.engine.source import BORN, STAMP, Scope, Source
 from nearkin_server.rpc.evaluate import read_default_vote
 from nearkin_server.rpc.tokens import request_of
@@ -47,10 +48,9 @@ def restore(engine: Engine, request: pb.RestoreRequest) -> Any:
         head = _read_head(request.begin)
         return pb.RestoreResponse(uid=engine.stage(request.begin.name, head, once))
     if step == "rows":
-        [collection] = engine.resolve(staged_name(engine.names(), request.uid))
-        engine.memory.admit(request.ByteSize())
+        route = Route(engine, staged_name(engine.names(), request.uid), request.ByteSize())
         stamps, born = wire.read_column(request.rows.stamps), wire.read_column(request.rows.born)
-        writes.restore(collection, wire.read_batch(request.rows.rows), stamps, born, once)
+        writes.restore(route, wire.read_batch(request.rows.rows), stamps, born, once)
     elif step == "publish":
         engine.publish(request.publish.uids, request.publish.aliases, once)
     else:

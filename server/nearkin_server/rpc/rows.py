@@ -8,8 +8,9 @@ from nearkin._schema import Batch
 from nearkin.filters import Filter
 from nearkin.v1 import rows_pb2 as pb
 from nearkin_server.engine import reads, writes
-from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.engine import Engine
+from nearkin_server.engine.routing import Route
+from nearkin_server.engine.sizes import bytes_in
 from nearkin_server.engine.source import Scope
 from nearkin_server.rpc.tokens import read_token, request_of, token
 
@@ -41,10 +42,10 @@ def update(engine: Engine, request: pb.UpdateRequest) -> Any:
 
 
 def delete(engine: Engine, request: pb.DeleteRequest) -> Any:
-    [collection] = engine.resolve(request.collection)
+    route = Route(engine, request.collection)
     ids = wire.read_column(request.ids) if request.HasField("ids") else None
     return pb.DeleteResponse(
-        count=writes.delete(collection, ids, where_of(request), request_of(request))
+        count=writes.delete(route, ids, where_of(request), request_of(request))
     )
 
 
@@ -76,8 +77,7 @@ def count(engine: Engine, request: pb.CountRequest) -> Any:
     return pb.CountResponse(count=collection.source().count(Scope(where_of(request))))
 
 
-def _rows(engine: Engine, request: Any) -> tuple[Collection, Batch]:
-    [collection] = engine.resolve(request.collection)
+def _rows(engine: Engine, request: Any) -> tuple[Route, Batch]:
     batch = wire.read_batch(request.rows)
-    engine.memory.admit(batch.matrix.values.nbytes if batch.matrix else 0)
-    return collection, batch
+    size = bytes_in(batch.columns) + (batch.matrix.values.nbytes if batch.matrix else 0)
+    return Route(engine, request.collection, size), batch

@@ -1,14 +1,14 @@
 """A data directory: its format version, its lock and its layout."""
 
 import shutil
-from collections.abc import Collection
+from collections.abc import Set
 from pathlib import Path
 
 import filelock
 
 from nearkin._limits import quoted
 from nearkin.errors import DataLoss, FailedPrecondition
-from nearkin_server.storage import files, log
+from nearkin_server.storage import files, log, requests
 from nearkin_server.storage.catalogue import Catalogue
 from nearkin_server.storage.database import Sqlite
 from nearkin_server.storage.entries import Head
@@ -24,6 +24,7 @@ class Directory:
     def __init__(self, path: Path, read_only: bool = False) -> None:
         """Unless it is `read_only`, a directory of an older format is upgraded."""
         self.path = path
+        self._read_only = read_only
         self._format = path / "FORMAT"
         self._collections = path / "collections"
         try:
@@ -67,11 +68,18 @@ class Directory:
         home = self._home(uid)
         if not (home / "segments").is_dir():
             raise DataLoss(f"{home / 'segments'} is missing")
-        return Log(Sqlite(home / "log.sqlite"), uid), Files(home / "segments")
+        database = Sqlite(home / "log.sqlite")
+        try:
+            if not self._read_only:
+                database.create_tables([requests.INDEX])  # a log of format 1 lacks it
+        except BaseException:
+            database.close()
+            raise
+        return Log(database, uid), Files(home / "segments")
 
-    def remove_all_but(self, uids: Collection[str]) -> None:
-        for home in set(self._collections.iterdir()) - set(map(self._home, uids)):
-            if len(home.name) == 32 and home.is_dir():
+    def remove_all_but(self, uids: Set[str]) -> None:
+        for home in self._collections.iterdir():
+            if "@" + home.name not in uids and len(home.name) == 32 and home.is_dir():
                 shutil.rmtree(home)
 
     def close(self) -> None:

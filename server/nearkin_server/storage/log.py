@@ -1,5 +1,6 @@
 """A collection's numbered write log, and the manifests that let it be trimmed."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ TABLES = [
         collection TEXT NOT NULL, shard INTEGER NOT NULL, version BIGINT NOT NULL,
         position BIGINT NOT NULL, checksum TEXT NOT NULL, body BYTEA NOT NULL,
         PRIMARY KEY (collection, shard))""",
-    requests.TABLE,
+    *requests.TABLES,
 ]
 
 
@@ -45,6 +46,7 @@ class Log:
         self._may_vanish = may_vanish
         self._collection = collection
         self._last_head: tuple[bytes, Head | None] = b"", None
+        self._appends = itertools.count()
 
     def create(self, execute: Execute, head: Head, shards: int) -> None:
         execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(head.to_json()))
@@ -81,6 +83,8 @@ class Log:
                 update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
                 execute(update, *_sealed(head.to_json()), collection)
             requests.record(execute, collection, request, reply)
+            if next(self._appends) % requests.FORGET_EVERY == 0:
+                requests.forget_old(execute, collection)
         return entry, reply, head.position
 
     def entries(self, after: int, until: int) -> Iterator[Entry]:

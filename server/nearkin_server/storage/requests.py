@@ -9,9 +9,18 @@ from nearkin_server.storage.database import Execute
 
 KEPT_SECONDS = 3600
 
-TABLE = """CREATE TABLE IF NOT EXISTS requests (
-    owner TEXT NOT NULL, id TEXT NOT NULL, digest TEXT NOT NULL, reply TEXT NOT NULL,
-    time BIGINT NOT NULL, PRIMARY KEY (owner, id))"""
+# Writers wait while old replies are removed, so that is done a few at a time.
+_FORGOTTEN_AT_ONCE = 256
+#: One write in so many removes old replies, which is often enough to outpace the new ones.
+FORGET_EVERY = _FORGOTTEN_AT_ONCE // 4
+
+INDEX = "CREATE INDEX IF NOT EXISTS requests_by_time ON requests (owner, time)"
+TABLES = [
+    """CREATE TABLE IF NOT EXISTS requests (
+        owner TEXT NOT NULL, id TEXT NOT NULL, digest TEXT NOT NULL, reply TEXT NOT NULL,
+        time BIGINT NOT NULL, PRIMARY KEY (owner, id))""",
+    INDEX,
+]
 
 
 class Request(NamedTuple):
@@ -39,5 +48,8 @@ def record(execute: Execute, owner: str, request: Request | None, reply: Any) ->
 
 
 def forget_old(execute: Execute, owner: str) -> None:
-    limit = int(time.time()) - KEPT_SECONDS
-    execute("DELETE FROM requests WHERE owner = ? AND time < ?", owner, limit)
+    execute(
+        f"""DELETE FROM requests WHERE owner = ? AND id IN (SELECT id FROM requests
+        WHERE owner = ? AND time < ? ORDER BY time LIMIT {_FORGOTTEN_AT_ONCE})""",
+        *(owner, owner, int(time.time()) - KEPT_SECONDS),
+    )
