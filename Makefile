@@ -13,7 +13,8 @@ test: .venv/test.stamp
 # Needs Linux, and Debian's postgresql and iproute2.
 test-cluster: .venv/test-cluster.stamp
 	scripts/isolated.sh $(BIN)/pytest --cluster tests/storage/test_log.py tests/sdk \
-		tests/cluster/test_results.py tests/cluster/test_survival.py
+		tests/cluster/test_postgres.py tests/cluster/test_results.py \
+		tests/cluster/test_survival.py tests/cluster/test_upgrade.py
 
 lint: .venv/lint.stamp
 	$(BIN)/ruff check .

@@ -31,21 +31,29 @@ def free_port():
 
 
 class PostgresServer:
-    def __init__(self):
-        self._folder, self._port = Path(tempfile.mkdtemp()), free_port()
+    def __init__(self, primary=None):
+        """Given a primary, it is a standby that streams from that one."""
+        self._folder, self.port = Path(tempfile.mkdtemp()), free_port()
         self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses to run as root
         if self._user:
             shutil.chown(self._folder, "nobody")
         self._programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
-        self._run("initdb", "--no-sync", "-U", "nearkin", "-A", "trust", "-E", "UTF8")
+        if primary:
+            source = f"host=127.0.0.1 port={primary.port} user=nearkin"
+            self._run("pg_basebackup", "--no-sync", "-c", "fast", "-R", "-d", source)
+        else:
+            self._run("initdb", "--no-sync", "-U", "nearkin", "-A", "trust", "-E", "UTF8")
         self.start()
 
     def start(self):
-        options = f"-p {self._port} -h 127.0.0.1 -k '' -N 200"
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -N 200"
         self._run("pg_ctl", "start", "-l", self._folder / "log", "-o", options)
 
     def stop(self):
         self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def promote(self):
+        self._run("pg_ctl", "promote")
 
     def close(self):
         self.stop()
@@ -54,7 +62,7 @@ class PostgresServer:
     def new_database(self):
         import psycopg
 
-        dsn, name = f"host=127.0.0.1 port={self._port} user=nearkin", "d" + uuid.uuid4().hex
+        dsn, name = f"host=127.0.0.1 port={self.port} user=nearkin", "d" + uuid.uuid4().hex
         with psycopg.connect(dsn, dbname="postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{dsn} dbname={name}"

@@ -10,10 +10,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
+import psutil
+import psycopg
 import pytest
 import trustme
 
 import nearkin
+from nearkin_server.cluster.postgres import TAKE_LOCK
 from tests import support
 from tests.cluster import rig
 from tests.ledger import DIM, Ledger
@@ -98,6 +101,35 @@ def test_a_frozen_node_that_is_overtaken_corrupts_nothing(cluster):
     cluster.down()
     cluster.up(3)  # so that all comes from the shared store
     check_everywhere(cluster, "frozen", ledger)
+
+
+def test_a_node_frozen_with_writers_waiting_holds_others_up_only_once(cluster):
+    victim, other, _ = cluster.members()
+    waiting = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+    with (
+        nearkin.Client(victim.address) as frozen,
+        nearkin.Client(other.address, timeout=15) as db,
+        psycopg.connect(cluster.dsn) as holder,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        shop = db.create_collection("queued", 1, shards=3, replicas=2)
+        holder.execute(TAKE_LOCK.replace("?", "%s"), [shop.info().uid])
+        writes = [pool.submit(frozen.collection("queued").add, [[n]]) for n in range(4)]
+        support.eventually(lambda: holder.execute(waiting).fetchone() == (4,))
+        os.kill(victim.pid, signal.SIGSTOP)
+        try:
+            holder.commit()
+            shop.add([[4]])  # its deadline is the 15 s that docs/cluster.md promises
+        finally:
+            os.kill(victim.pid, signal.SIGCONT)
+        for write in writes:
+            write.result()
+        assert sorted(next(shop.scan()).vectors[:, 0]) == [0, 1, 2, 3, 4]
+    support.eventually(lambda: cluster.members()[0].is_alive)
+
+
+def test_nodes_keep_the_priority_that_ray_was_started_with(cluster):
+    assert {psutil.Process(member.pid).nice() for member in cluster.members()} == {os.nice(0)}
 
 
 def test_writes_fail_clearly_without_postgresql_and_then_resume(cluster, postgres):

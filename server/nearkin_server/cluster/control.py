@@ -44,7 +44,6 @@ def up(address: str, plan: Plan, cpus: float) -> list[str]:
         if _actors():
             raise FailedPrecondition("nearkin is up on this Ray cluster; take it down first")
         members.prepare(database, plan.store)
-        database.query("DELETE FROM nodes")  # which ends any that are left of a lost cluster
         _stop_all()
         bundles = [{"CPU": cpus}] * plan.nodes
         group = ray.util.placement_group(bundles, "STRICT_SPREAD", _NAME, lifetime="detached")
@@ -71,6 +70,8 @@ def _start(number: int, plan: Plan, cpus: float, group: Any) -> Any:
         max_restarts=-1,
         max_concurrency=2,
         num_cpus=cpus,
+        # Ray's workers otherwise lower themselves to nice 15, and only root could undo that.
+        runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, number),
     ).remote(number, plan)
 

@@ -15,6 +15,7 @@ from nearkin._operations.base import Rpc
 from nearkin._transport.blocking import Link
 from nearkin._transport.endpoint import Endpoint
 from nearkin.errors import FailedPrecondition, Unavailable
+from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.storage import log
 from nearkin_server.storage.catalogue import Catalogue
 from nearkin_server.storage.database import Database
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 #: A node that has been silent for this long is passed over.
 SILENT_SECONDS = 4
+#: After this long, the other nodes end its writes, which hold up theirs.
+_EVICTED_SECONDS = 10
 _BEAT_SECONDS = 0.5
 _SHUNNED_SECONDS = 2
 _TABLES = [
@@ -33,6 +36,15 @@ _TABLES = [
         number INTEGER PRIMARY KEY, life TEXT NOT NULL, address TEXT NOT NULL,
         pid INTEGER NOT NULL, memory BIGINT NOT NULL, seen TIMESTAMPTZ NOT NULL)""",
 ]
+# PostgreSQL's own timeout would let each waiting writer of a frozen node take the lock in turn.
+# Young transactions are spared, since every node looks silent just after PostgreSQL's restart.
+_END_WRITES_OF_SILENT_NODES = f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user
+    AND application_name ~ '^nearkin-[0-9a-f]{{32}}$'
+    AND xact_start < now() - interval '{_EVICTED_SECONDS} s'
+    AND application_name NOT IN (
+        SELECT life FROM nodes WHERE seen > now() - interval '{_EVICTED_SECONDS} s')
+    AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')"""
 
 
 class Member(NamedTuple):
@@ -44,28 +56,45 @@ class Member(NamedTuple):
 
 
 def prepare(database: Database, store_url: str) -> None:
-    """Make the tables and mark the store, unless that is done; refuse a newer format."""
+    """Make or upgrade the tables, mark a new store, and end any nodes left of a lost cluster."""
     database.create_tables(_TABLES[:1])
     if not database.query("SELECT 1 FROM format"):
         Store(store_url, cluster := uuid.uuid4().hex).mark()
         database.query(
             "INSERT INTO format VALUES (1, ?, ?) ON CONFLICT DO NOTHING", FORMAT, cluster
         )
-    open_store(database, store_url)
+    Store(store_url, _read_format(database)[1]).check()
     # Vectors do not compress, and trying to takes longer than writing them.
     database.create_tables(
         [*_TABLES, *log.TABLES, "ALTER TABLE entries ALTER body SET STORAGE EXTERNAL"]
     )
     Catalogue(database).create()
+    # Older records are read as they are, so an upgrade only has to shut older nodes out. A node
+    # ends when its row is gone, and then finds the new format when Ray restarts it.
+    with database.transaction("tables") as execute:
+        execute("UPDATE format SET version = ? WHERE version < ?", FORMAT, FORMAT)
+        execute("DELETE FROM nodes")
 
 
 def open_store(database: Database, url: str) -> Store:
-    [(version, cluster)] = database.query("SELECT version, cluster FROM format")
-    if version > FORMAT:
-        raise FailedPrecondition(f"the database has format {version}; upgrade nearkin")
+    """The store for a node, which must not write its format beside nodes of an older one."""
+    version, cluster = _read_format(database)
+    if version < FORMAT:
+        raise FailedPrecondition(
+            f"the database has format {version}, and this node writes {FORMAT}; "
+            "run `nearkin cluster down` and then `up`, with this release"
+        )
     store = Store(url, cluster)
     store.check()
     return store
+
+
+def _read_format(database: Database) -> tuple[int, str]:
+    """The database's format, unless it is too new, and the name of its cluster."""
+    [(version, cluster)] = database.query("SELECT version, cluster FROM format")
+    if version > FORMAT:
+        raise FailedPrecondition(f"the database has format {version}; upgrade nearkin")
+    return version, cluster
 
 
 def read_members(database: Database) -> list[Member]:
@@ -75,11 +104,11 @@ def read_members(database: Database) -> list[Member]:
 
 
 class Members:
-    def __init__(self, database: Database, own: int, size: int, access: Endpoint) -> None:
+    def __init__(self, database: Postgres, own: int, size: int, access: Endpoint) -> None:
         """`access` has the key and the certificates to call other nodes with."""
         self.own, self.size = own, size
         self._database, self._access = database, access
-        self._life = uuid.uuid4().hex
+        self._life = database.application_name
         self._members: dict[int, Member] = {}
         self._links: dict[str, Link] = {}
         self._shunned: dict[int, float] = {}
@@ -103,6 +132,8 @@ class Members:
                 if not self._database.query(update, memory(), self._life):
                     return
                 self.refresh()
+                if ended := self._database.query(_END_WRITES_OF_SILENT_NODES):
+                    logger.warning("ended %d writes of nodes that are silent", len(ended))
             except Exception as error:
                 logger.warning("the heartbeat failed: %s", error)
             time.sleep(_BEAT_SECONDS)
