@@ -3,11 +3,11 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
 from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts, Rpc
+from nearkin._threads import DaemonPool
 from nearkin._transport.blocking import Network, Transport
 from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.errors import FailedPrecondition, NearkinError
@@ -41,7 +41,7 @@ def _blocking(
 
 
 def _in_parts(call: Callable[[Rpc], Any], parts: Parts) -> list[Any]:
-    with ThreadPoolExecutor(PARTS_AT_ONCE, "nearkin-part") as pool:
+    with DaemonPool(PARTS_AT_ONCE, "nearkin-part") as pool:
         return list(pool.map(lambda part: call(part()), parts))
 
 

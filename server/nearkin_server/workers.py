@@ -2,14 +2,16 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+from nearkin._threads import DaemonPool
 from nearkin.errors import DeadlineExceeded
+from nearkin_server import cgroups
 from nearkin_server.faiss_loader import faiss
 
 T = TypeVar("T")
@@ -79,14 +81,13 @@ def expect(seconds: float) -> None:
 @cache
 def cores() -> int:
     """The cores that this process may use, given its affinity and its cgroup."""
-    from joblib import cpu_count  # slow to import, and small jobs never ask
-
-    return int(cpu_count())
+    visible = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return math.ceil(min(visible, cgroups.cpu_quota()))
 
 
 @cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(cores() - 1, 1), "nearkin-helper")
+def _helpers() -> DaemonPool:
+    return DaemonPool(max(cores() - 1, 1), "nearkin-helper")
 
 
 os.register_at_fork(after_in_child=_helpers.cache_clear)  # threads do not survive a fork
