@@ -55,6 +55,46 @@ done.set()
     assert run(script, any_server.address, shop.name) == ["3"] * 20
 
 
+def test_forks_do_not_fail_a_slow_call_of_another_thread(server):
+    script = """
+import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+
+nearkin._transport.common.RETRY_PAUSES = (0.02,)
+db, rows = nearkin.Client(address), np.random.default_rng(0).random((10_000, 64), np.float32)
+shop = db.create_collection(name, 64, index="flat")
+shop.add(rows)
+with ThreadPoolExecutor() as pool:
+    slow = pool.submit(shop.search, rows, k=1)
+    while not slow.done():
+        in_child(shop.count)
+        threading.Event().wait(0.03)
+assert (slow.result().ids.ravel() == np.arange(10_000)).all()
+db.drop_collection(name)
+"""
+    assert set(run(script, server.address, "forked")) == {"10000"}
+
+
+def test_batches_work_after_the_main_thread_has_ended(server):
+    script = """
+import numpy as np
+
+def work():
+    threading.main_thread().join()
+    rows = np.random.default_rng(0).random((2000, 32), np.float32)
+    for db in (nearkin.Client(address), nearkin.open()):
+        shop = db.create_collection(name, 32, index="ivf")
+        shop.add(rows)
+        shop.wait_until_indexed()
+        found = shop.search(np.tile(rows, (9, 1)), k=1, exact=True)
+        print((found.ids.reshape(9, -1) == np.arange(2000)).all(), flush=True)
+        db.drop_collection(name)
+
+threading.Thread(target=work).start()
+"""
+    assert run(script, server.address, "after-main") == ["True", "True"]
+
+
 def test_where_a_fork_cannot_work_the_error_names_the_fix(server):
     script = """
 db = nearkin.AsyncClient(address)

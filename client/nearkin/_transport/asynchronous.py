@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import random
 import time
 from typing import Any
 
@@ -13,6 +12,7 @@ from nearkin._operations.base import Rpc
 from nearkin._transport import common
 from nearkin._transport.common import Mailbox
 from nearkin._transport.endpoint import Endpoint
+from nearkin._transport.retries import Attempts, Failover
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 
 Outcome = asyncio.Future[bytes]
@@ -24,6 +24,8 @@ _first_user: list[int] = []
 
 
 class _Stream:
+    """One `Exchange` RPC, with the two tasks that write and read it."""
+
     def __init__(self, channel: Any, endpoint: Endpoint) -> None:
         self.mailbox = Mailbox[Outcome]()
         self._loop = asyncio.get_running_loop()
@@ -95,7 +97,7 @@ class _Stream:
                 if self.mailbox.ready:
                     self._wake.set()
         except grpc.RpcError as error:
-            cause = common.status_error(error)
+            cause = common.stream_error(error)
         finally:
             for outcome, failure in self.mailbox.abandon(cause):
                 _settle(outcome, failure)
@@ -117,18 +119,24 @@ class _Link:
     """A connection to one address, from one event loop."""
 
     def __init__(self, endpoint: Endpoint, address: str) -> None:
-        self.address = address
         self.channel = endpoint.channel(grpc.aio, address)
         self._endpoint = endpoint
         self._turns = asyncio.Semaphore(_UNARY_CALLS)
         self._stream: _Stream | None = None
 
-    def stream(self) -> _Stream:
-        stream = self._stream
-        if stream and not stream.mailbox.closing and time.monotonic() < stream.mailbox.renew_at:
-            return stream
-        if stream:
-            stream.finish()
+    async def call(self, rpc: Rpc, deadline: float) -> Any:
+        request = rpc.request.SerializeToString()
+        if common.is_streamed(rpc, request):
+            response = await self._stream_for(request).call(rpc.method, request, deadline)
+        else:
+            response = await self._unary(rpc.method, request, deadline)
+        return common.RESPONSES[rpc.method].FromString(response)
+
+    def _stream_for(self, request: bytes) -> _Stream:
+        if self._stream and self._stream.mailbox.takes(request):
+            return self._stream
+        if self._stream:
+            self._stream.finish()
         self._stream = _Stream(self.channel, self._endpoint)
         return self._stream
 
@@ -137,7 +145,7 @@ class _Link:
             await self._stream.ended()
         await self.channel.close(None)
 
-    async def unary(self, method: str, request: bytes, deadline: float) -> bytes:
+    async def _unary(self, method: str, request: bytes, deadline: float) -> bytes:
         unary: Any = self.channel.unary_unary(common.path(method))
         try:
             async with asyncio.timeout(deadline - time.monotonic()), self._turns:
@@ -151,42 +159,33 @@ class _Link:
 
 
 class AsyncNetwork:
+    """The transport of an `AsyncClient`: for each event loop, a link to each address."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._links: dict[asyncio.AbstractEventLoop, list[_Link]] = {}
-        self._turn = random.randrange(len(endpoint.addresses))
-        self._closed = False
+        self._failover = Failover(endpoint)
+        self._links: dict[asyncio.AbstractEventLoop, dict[str, _Link]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AsyncNetwork, (self._endpoint,)
 
     async def call(self, rpc: Rpc) -> Any:
-        request, deadline = rpc.request.SerializeToString(), self._endpoint.deadline(rpc)
-        attempt = 0
+        attempts = Attempts(self._failover, rpc)
         while True:
-            if self._closed:
-                raise FailedPrecondition("the client is closed")
-            turn = self._turn
+            address = attempts.address()
             links = self._links.get(asyncio.get_running_loop()) or self._connect()
-            link = links[turn]
             try:
-                if rpc.small and len(request) <= common.STREAMED_BYTES:
-                    response = await link.stream().call(rpc.method, request, deadline)
-                else:
-                    response = await link.unary(rpc.method, request, deadline)
-                return common.RESPONSES[rpc.method].FromString(response)
-            except Unavailable as error:
-                self._turn = (turn + 1) % len(links)
-                await asyncio.sleep(common.retry_pause(attempt, deadline, link.address, error))
-                attempt += 1
+                return await links[address].call(rpc, attempts.deadline)
+            except NearkinError as error:
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def close(self) -> None:
-        self._closed = True
-        for link in self._links.pop(asyncio.get_running_loop(), []):
+        self._failover.closed = True
+        for link in self._links.pop(asyncio.get_running_loop(), {}).values():
             await link.close()
         self._links.clear()
 
-    def _connect(self) -> list[_Link]:
+    def _connect(self) -> dict[str, _Link]:
         if not _first_user:
             _first_user.append(os.getpid())
         if _first_user != [os.getpid()]:
@@ -196,6 +195,6 @@ class AsyncNetwork:
                 'workers with "spawn"'
             )
         self._links = {loop: links for loop, links in self._links.items() if not loop.is_closed()}
-        links = [_Link(self._endpoint, address) for address in self._endpoint.addresses]
+        links = {address: _Link(self._endpoint, address) for address in self._endpoint.addresses}
         self._links[asyncio.get_running_loop()] = links
         return links

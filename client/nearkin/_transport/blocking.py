@@ -2,11 +2,10 @@
 
 import functools
 import os
-import random
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
@@ -16,13 +15,16 @@ from nearkin._operations.base import Rpc
 from nearkin._transport import common
 from nearkin._transport.common import Mailbox
 from nearkin._transport.endpoint import Endpoint
-from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin._transport.retries import Attempts, Failover
+from nearkin.errors import NearkinError, Unavailable
 from nearkin.v1.collections_pb2 import ListCollectionsRequest
 
 Outcome = SimpleQueue[bytes | NearkinError]
 
 
 class Transport(Protocol):
+    """What a `Client` sends its RPCs through: a network, or an engine in this process."""
+
     def call(self, rpc: Rpc) -> Any: ...
 
     def stream(self, rpc: Rpc) -> Iterator[Any]:
@@ -32,6 +34,8 @@ class Transport(Protocol):
 
 
 class _Stream:
+    """One `Exchange` RPC, which any number of threads share."""
+
     def __init__(self, channel: grpc.Channel, endpoint: Endpoint) -> None:
         self.mailbox = Mailbox[Outcome]()
         self._lock = threading.Lock()
@@ -43,14 +47,16 @@ class _Stream:
         reader.start()
         _helpers.add(reader)
 
-    def call(self, method: str, request: bytes, deadline: float) -> bytes:
-        outcome = Outcome()
+    def post(self, method: str, request: bytes, deadline: float, outcome: Outcome) -> int:
         with self._lock:
             if self.mailbox.closing:
                 raise Unavailable("the stream has ended")
             id = self.mailbox.post(method, request, deadline, outcome)
             if self.mailbox.ready:
                 self._wake.put(None)
+        return id
+
+    def wait(self, id: int, deadline: float, outcome: Outcome) -> bytes:
         try:
             result = outcome.get(timeout=max(deadline - time.monotonic(), 0))
         except BaseException as error:
@@ -97,7 +103,7 @@ class _Stream:
             for _ in responses:
                 pass
         except grpc.RpcError as error:
-            cause = common.status_error(error)
+            cause = common.stream_error(error)
         except ValueError:  # the channel was closed
             pass
         with self._lock:
@@ -121,8 +127,12 @@ class Link:
 
     def _send(self, rpc: Rpc, request: bytes, deadline: float) -> bytes:
         try:
-            if rpc.small and len(request) <= common.STREAMED_BYTES:
-                return self._open_stream().call(rpc.method, request, deadline)
+            if common.is_streamed(rpc, request):
+                outcome = Outcome()
+                with _connecting:  # No other thread may fill or end the stream in between.
+                    stream = self._stream_for(request)
+                    id = stream.post(rpc.method, request, deadline, outcome)
+                return stream.wait(id, deadline, outcome)
             with _connecting:
                 unary: Any = self._open_channel().unary_unary(common.path(rpc.method))
                 _calling.add(threading.get_ident())
@@ -160,50 +170,51 @@ class Link:
             _links.add(self)
         return self._channel
 
-    def _open_stream(self) -> _Stream:
-        with _connecting:
-            stream = self._stream
-            if stream and not stream.mailbox.closing and time.monotonic() < stream.mailbox.renew_at:
-                return stream
-            if stream:
-                stream.finish()
-            self._stream = _Stream(self._open_channel(), self._endpoint)
+    def _stream_for(self, request: bytes) -> _Stream:
+        if self._stream and self._stream.mailbox.takes(request):
             return self._stream
+        if self._stream:
+            self._stream.finish()
+        self._stream = _Stream(self._open_channel(), self._endpoint)
+        return self._stream
 
 
 class Network:
+    """The transport of a `Client`: a link to each address."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._links = [Link(endpoint, address) for address in endpoint.addresses]
-        self._turn = random.randrange(len(self._links))  # clients spread over the addresses
-        self._closer = weakref.finalize(self, _close, self._links)
+        self._failover = Failover(endpoint)
+        self._links = {address: Link(endpoint, address) for address in endpoint.addresses}
+        self._closer = weakref.finalize(self, _close, self._failover, self._links.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Network, (self._endpoint,)
 
     def call(self, rpc: Rpc) -> Any:
-        deadline, attempt = self._endpoint.deadline(rpc), 0
-        while True:
-            if not self._closer.alive:
-                raise FailedPrecondition("the client is closed")
-            turn = self._turn
-            link = self._links[turn]
-            try:
-                return link.call(rpc, deadline)
-            except Unavailable as error:
-                self._turn = (turn + 1) % len(self._links)
-                time.sleep(common.retry_pause(attempt, deadline, link.address, error))
-                attempt += 1
+        attempts, thread = Attempts(self._failover, rpc), threading.get_ident()
+        try:
+            _under_way[thread] = attempts
+            while True:
+                link = self._links[attempts.address()]
+                try:
+                    return link.call(rpc, attempts.deadline)
+                except NearkinError as error:
+                    time.sleep(attempts.pause_after(error))
+        finally:
+            _under_way.pop(thread, None)
 
     def stream(self, rpc: Rpc) -> Iterator[Any]:
         self.call(Rpc("ListCollections", ListCollectionsRequest()))  # finds an address that works
-        return map(common.RESPONSES[rpc.method].FromString, self._links[self._turn].stream(rpc))
+        link = self._links[Attempts(self._failover, rpc).address()]
+        return map(common.RESPONSES[rpc.method].FromString, link.stream(rpc))
 
     def close(self) -> None:
         self._closer()
 
 
-def _close(links: list[Link]) -> None:
+def _close(failover: Failover, links: Iterable[Link]) -> None:
+    failover.closed = True
     for link in links:
         link.close()
 
@@ -216,12 +227,27 @@ def _anchor() -> grpc.Channel:
 
 
 def _before_fork() -> None:
-    # A connection that is open across a fork never answers in the child. So all are closed, and
-    # both sides reconnect on their next call; calls that this cuts off are retried.
+    """Close every connection, since one that is open across a fork never answers in the child.
+
+    The calls that are under way end first. Those that begin meanwhile are not held up, but may be
+    cut off and sent again. That happens at most once to a call, as the next fork waits for it.
+    """
+    try:
+        for thread, attempts in _under_way.copy().items():
+            if thread != threading.get_ident():  # A signal handler can fork inside a call.
+                while _under_way.get(thread) is attempts and time.monotonic() < attempts.deadline:
+                    time.sleep(0.001)
+    finally:  # Python goes on with a fork even after Ctrl-C.
+        _disconnect()
+
+
+def _disconnect() -> None:
+    """Both sides connect again on their next call, once the fork has released the lock."""
     _connecting.acquire()
     if _links:
         _anchor()
-    _close(list(_links))
+    for link in list(_links):
+        link.close()
     # grpcio can deadlock in a fork while a thread is still inside it.
     deadline = time.monotonic() + 2
     while (
@@ -230,12 +256,21 @@ def _before_fork() -> None:
         time.sleep(0.001)
 
 
+def _after_fork_in_child() -> None:
+    _under_way.clear()  # Their threads exist only in the parent.
+    _connecting.release()
+
+
 _links = weakref.WeakSet[Link]()
+#: By thread, the call that it is making, from its first attempt to its last.
+_under_way: dict[int, Attempts] = {}
 #: The threads that are in a unary call, and those that serve streams.
 _calling: set[int] = set()
 _helpers = weakref.WeakSet[threading.Thread]()
 _connecting = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork, after_in_parent=_connecting.release, after_in_child=_connecting.release
+        before=_before_fork,
+        after_in_parent=_connecting.release,
+        after_in_child=_after_fork_in_child,
     )

@@ -1,7 +1,6 @@
 """What the blocking and the asyncio transport share. Nothing here does I/O."""
 
 import itertools
-import random
 import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
@@ -9,7 +8,14 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from nearkin.errors import DeadlineExceeded, NearkinError, Unavailable, from_status
+from nearkin._operations.base import Rpc
+from nearkin.errors import (
+    DeadlineExceeded,
+    NearkinError,
+    ResourceExhausted,
+    Unavailable,
+    from_status,
+)
 from nearkin.v1 import service_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NearkinService"]
@@ -19,6 +25,9 @@ RESPONSES: dict[str, Any] = {m.name: GetMessageClass(m.output_type) for m in SER
 STREAMED_BYTES = 256 << 10
 #: Streams are renewed so that load balancers can spread them.
 STREAM_SECONDS = 60.0
+#: nginx counts all that a stream carries against its limit on one request, by default 1 MiB.
+STREAM_TOTAL_BYTES = 1_000_000
+#: The seconds between attempts at a call; see `retries`.
 RETRY_PAUSES = (0.02, 0.1, 0.2, 0.4, 0.8, 1.6)
 
 
@@ -26,24 +35,40 @@ def path(method: str) -> str:
     return f"/{SERVICE.full_name}/{method}"
 
 
+def is_streamed(rpc: Rpc, request: bytes) -> bool:
+    """Whether a call shares the `Exchange` stream, and so needs no RPC of its own."""
+    return rpc.small and len(request) <= STREAMED_BYTES
+
+
 def status_error(error: Any) -> NearkinError:
+    """The error for a failed RPC. grpcio tells what a proxy did to it only in the details."""
     code = error.code()
+    details = error.details() or code.name
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timed_out()
-    return from_status(code.value[0], error.details() or code.name)
+    if code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details:
+        return Unavailable(details)
+    if code == grpc.StatusCode.UNKNOWN and "status: 413" in details:
+        return ResourceExhausted(
+            "a proxy refused the request as too large (HTTP 413); let it pass 64 MiB, which in "
+            "nginx is `client_max_body_size 64m`"
+        )
+    return from_status(code.value[0], details)
+
+
+def stream_error(error: Any) -> NearkinError:
+    """The error for the calls on a failed `Exchange`.
+
+    A fault in a call comes as that call's answer. So INTERNAL here means a broken stream: grpcio
+    reports it, in place of the real status, if it was writing at the time.
+    """
+    if error.code() == grpc.StatusCode.INTERNAL:
+        return Unavailable(error.details())
+    return status_error(error)
 
 
 def timed_out() -> DeadlineExceeded:
     return DeadlineExceeded("no answer came within the timeout")
-
-
-def retry_pause(attempt: int, deadline: float, address: str, error: Unavailable) -> float:
-    """How long to wait before trying again, if at all. Request ids make that safe for writes."""
-    if attempt < len(RETRY_PAUSES):
-        pause = RETRY_PAUSES[attempt] * random.uniform(0.8, 1.2)
-        if time.monotonic() + pause < deadline:
-            return pause
-    raise Unavailable(f"the nearkin server at {address} is unavailable: {error}") from None
 
 
 Waiter = TypeVar("Waiter")
@@ -60,15 +85,18 @@ class Mailbox(Generic[Waiter]):
     _CALLS_PER_MESSAGE = 16
     # More would only fill the server's queue, and be refused.
     _UNANSWERED = 256
+    # A call's id, method and timeout, and the framing of a message, take less than this.
+    _ENVELOPE_BYTES = 64
 
     def __init__(self) -> None:
         self.waiting: dict[int, tuple[Waiter, float]] = {}
-        self.renew_at = time.monotonic() + STREAM_SECONDS
         #: Set when the stream is to take no more calls.
         self.closing = False
         self._unsent: dict[int, tuple[str, bytes]] = {}
         self._ids = itertools.count()
         self._in_flight = 0
+        self._renew_at = time.monotonic() + STREAM_SECONDS
+        self._bytes_left = STREAM_TOTAL_BYTES
 
     @property
     def ready(self) -> bool:
@@ -80,8 +108,14 @@ class Mailbox(Generic[Waiter]):
     def finished(self) -> bool:
         return self.closing and not self._unsent
 
+    def takes(self, request: bytes) -> bool:
+        """Whether this call may be posted. If not, it is time for a new stream."""
+        fits = len(request) + self._ENVELOPE_BYTES <= self._bytes_left
+        return fits and not self.closing and time.monotonic() < self._renew_at
+
     def post(self, method: str, request: bytes, deadline: float, waiter: Waiter) -> int:
         id = next(self._ids)
+        self._bytes_left -= len(request) + self._ENVELOPE_BYTES
         self.waiting[id] = (waiter, deadline)
         self._unsent[id] = (method, request)
         return id

@@ -25,6 +25,11 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # Despite its name, this is how long a connection may take to open. At the default of 20 s, a
+    # silent address would keep a call from the addresses that work.
+    ("grpc.min_reconnect_backoff_ms", 2000),
+    # At the default of 30 s, the retries would end before a server's new address was looked up.
+    ("grpc.dns_min_time_between_resolutions_ms", 500),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -46,12 +51,16 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The checked addresses and credentials of a client, from which its channels are made."""
+
     addresses: tuple[str, ...]
     timeout: float
     metadata: tuple[tuple[str, str], ...] = field(repr=False)
     #: With TLS: the authority, the private key and the certificate, where there are any.
     pems: tuple[bytes | None, ...] | None = field(repr=False)
     tls_name: str | None
+    #: Whether variables such as `http_proxy` are obeyed. They never are for this machine.
+    use_proxy: bool
 
     @classmethod
     def of(
@@ -66,6 +75,7 @@ class Endpoint:
         client_key: Pem | None = None,
         tls_name: str | None = None,
         allow_plaintext_key: bool = False,
+        use_proxy: bool = True,
     ) -> "Endpoint":
         addresses = (address,) if isinstance(address, str) else tuple(address)
         if not addresses or any(not a or a.startswith(("http:", "https:")) for a in addresses):
@@ -81,7 +91,7 @@ class Endpoint:
                 )
         metadata = (("authorization", f"Bearer {check_key(api_key)}"),) if api_key else ()
         pems = tuple(map(read_pem, (ca_cert, client_key, client_cert))) if tls else None
-        return cls(addresses, check_timeout(timeout), metadata, pems, tls_name)
+        return cls(addresses, check_timeout(timeout), metadata, pems, tls_name, use_proxy)
 
     def deadline(self, rpc: Rpc) -> float:
         timeout = self.timeout if rpc.timeout is None else check_timeout(rpc.timeout)
@@ -90,7 +100,8 @@ class Endpoint:
     def channel(self, api: Any, address: str) -> Any:
         """A channel from `grpc` or `grpc.aio`."""
         options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS)
-        if is_loopback(address.rpartition(":")[0]):  # a proxy would be shown the key
+        # A key may travel to this machine in clear, and a proxy would be shown it.
+        if not self.use_proxy or is_loopback(address.rpartition(":")[0]):
             options.append(("grpc.enable_http_proxy", 0))
         if self.tls_name:
             options.append(("grpc.ssl_target_name_override", self.tls_name))

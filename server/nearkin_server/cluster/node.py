@@ -58,6 +58,7 @@ class Plan:
             client_cert=listener.tls_client_ca and listener.tls_cert,
             client_key=listener.tls_client_ca and listener.tls_key,
             tls_name=self.tls_name,
+            use_proxy=False,
         )
 
 
