@@ -12,8 +12,9 @@ import numpy as np
 import psutil
 
 import nearkin
-from benchmarks.common import print_table, seconds, served
+from benchmarks.common import print_table, served
 from nearkin._transport.common import path
+from nearkin.v1.rows_pb2 import CountRequest
 from nearkin.v1.search_pb2 import SearchRequest
 from tests.ledger import DIM, Ledger, vectors_of
 from tests.support import stored_bytes
@@ -89,18 +90,33 @@ async def overload(address, shop):
                 asyncio.create_task(call()) for _ in range(int(10 * rate * elapsed) - len(calls))
             ]
             await asyncio.sleep(0.005)
-        first = await asyncio.to_thread(seconds, lambda: shop.count())
+        ended = time.monotonic()
+
+        async def answered_after(quick_call):
+            await quick_call
+            return (time.monotonic() - ended) * 1e3
+
+        count = CountRequest(collection=shop.name).SerializeToString()
+        beside, behind = await asyncio.gather(
+            answered_after(asyncio.to_thread(shop.count)),
+            answered_after(channel.unary_unary(path("Count"))(count)),
+        )
         await asyncio.gather(*calls)
-    drained = time.monotonic() - start - 10
+    drained = time.monotonic() - ended
     print(f"\nIt serves {rate:.0f} calls/s. Offered ten times that for 10 s: {dict(outcomes)}.")
-    print(f"Then a call took {first * 1e3:.0f} ms, and the queue emptied in {drained:.1f} s.")
+    print(
+        f"Then a quick call took {beside:.0f} ms from another client, and {behind:.0f} ms on the "
+        f"flooded connection. The queue emptied in {drained:.1f} s."
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--seconds", type=int, default=300, help="0 runs only the overload.")
+    duration = parser.parse_args().seconds
     with served() as (server, db):
-        soak(server, db, parser.parse_args().seconds)
+        if duration:
+            soak(server, db, duration)
         flat = db.create_collection("flat", 128, index="flat")
         flat.add(np.random.default_rng(1).random((50_000, 128), np.float32))
         asyncio.run(overload(server.address, flat))

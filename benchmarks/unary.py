@@ -4,6 +4,7 @@ import multiprocessing
 import re
 import struct
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,9 +15,24 @@ from nearkin import _wire as wire
 from nearkin._transport.common import SERVICE, path
 from nearkin._vectors import Matrix
 from nearkin.v1 import search_pb2
-from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.cli.launch import COMMAND, ServerProcess
 
 CALLS = 10_000
+WITHOUT_GATHERING = """
+import runpy
+from nearkin_server.rpc.gathering import Gatherer
+
+async def submit(self, calls, unary=False):
+    self._dispatcher.dispatch(calls)
+
+Gatherer.submit = submit
+runpy.run_module("nearkin_server.cli.main", run_name="__main__")
+"""
+SERVERS = [
+    ("grpcio", COMMAND, []),
+    ("grpcio, without gathering", [sys.executable, "-c", WITHOUT_GATHERING], []),
+    ("native", COMMAND, ["--native"]),
+]
 
 
 def serve_nothing(port, ready):
@@ -68,8 +84,8 @@ def measure(directory, query):
             return rate
 
         rows = []
-        for name, flags in (("grpcio", []), ("native", ["--native"])):
-            with ServerProcess(directory, *flags) as server:
+        for name, command, flags in SERVERS:
+            with ServerProcess(directory, *flags, command=command) as server:
                 works = {
                     "empty": lambda: h2load(f"127.0.0.1:{port}", body.name)[0],
                     name: lambda: search(server.address),

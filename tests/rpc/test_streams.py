@@ -20,8 +20,10 @@ from nearkin_server import workers
 from nearkin_server.engine import lookups
 from nearkin_server.engine.local import LocalEngine
 from nearkin_server.rpc.access import Listener
+from nearkin_server.rpc.batching import Batcher
 from nearkin_server.rpc.monitoring import Monitor
 from nearkin_server.rpc.server import serving
+from tests import support
 
 
 def ask(shop, number):
@@ -136,6 +138,63 @@ def test_past_the_queue_limit_calls_are_refused_and_late_ones_dropped(tmp_path, 
                     await shop.search([0], k=2)
                     break
             assert sum(batches) < 100
+
+    asyncio.run(run())
+
+
+def test_a_flood_is_refused_only_as_resource_exhausted(tmp_path, monkeypatch):
+    flood, queued = 4000, 16  # grpcio's own queue holds 3,000 at most, unless it is told otherwise.
+
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (shop, gate, _, address):
+            monkeypatch.setattr(limits, "QUEUED_CALLS", queued)
+            options = [("grpc.use_local_subchannel_pool", 1)]
+            channels = [grpc.insecure_channel(address, options) for _ in range(8)]
+            searches = [channel.unary_unary(common.path("Search")) for channel in channels]
+            # The server's loop is this one, so it takes no call until all have been sent.
+            calls = [searches[n % 8].future(search_request(2)) for n in range(flood)]
+            await asyncio.to_thread(
+                support.eventually, lambda: sum(call.done() for call in calls) >= flood - queued
+            )
+            assert (await shop.count(), (await shop.info()).rows) == (3, 3)
+            gate.set()
+            codes = await asyncio.to_thread(Counter, (call.code().name for call in calls))
+            assert codes == {"OK": queued, "RESOURCE_EXHAUSTED": flood - queued}
+            for channel in channels:
+                channel.close()
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, SystemExit, None])
+def test_a_call_whose_work_breaks_down_is_never_a_success(tmp_path, monkeypatch, fault):
+    def break_down(*_):
+        if fault:
+            raise fault
+
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (shop, _, _, _):
+            with monkeypatch.context() as patch:
+                patch.setattr(Batcher, "run", break_down)
+                cause = fault.__name__ if fault else "before it had an answer"
+                with pytest.raises(nearkin.NearkinError, match=cause):
+                    await shop.upsert([7], [7])
+            assert await shop.count() == 3
+
+    asyncio.run(run())
+
+
+def test_a_stop_lets_a_slow_call_on_a_stream_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "RETRY_PAUSES", ())
+
+    async def run():
+        async with watched(tmp_path, monkeypatch) as (_, _, _, address):
+            db = nearkin.AsyncClient(address)
+            slow = asyncio.create_task(db.collection("shop").search([0], k=2))
+            await asyncio.sleep(0)
+            await db.collection("shop").count()  # It follows the search on the stream.
+        assert (await slow).ids.tolist() == [[0, 1]]
+        await db.close()
 
     asyncio.run(run())
 

@@ -18,6 +18,8 @@ _SHORTEST_KEY = 16
 
 @dataclass(frozen=True)
 class Listener:
+    """Where a server listens, and the keys and certificates that guard it."""
+
     host: str = "127.0.0.1"
     #: 0 takes a free one.
     port: int = 7464
@@ -70,6 +72,8 @@ class Listener:
 
 
 class Keys:
+    """Checks the API key of each call."""
+
     def __init__(self, listener: Listener) -> None:
         # Digests are of one length, so that comparing them tells nothing of a key's.
         self._writes = {_digest(key): True for key in listener.api_keys}

@@ -2,11 +2,10 @@
 
 import errno
 import logging
-import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
@@ -20,33 +19,46 @@ from nearkin_server.rpc.search import Sizes
 
 logger = logging.getLogger(__name__)
 
-_HANDLERS = (collections, rows, search, predict, evaluate, backup, shards)
-# Their handlers answer several calls at once.
-_MERGED = {"Search", "Classify", "Regress"}
-# They announce any long work to `workers.expect`, so they can be tried on the event loop.
-_MAY_BE_QUICK = _MERGED | {"Within", "Similar", "Recommend", "Get", "Count"}
-# The pools of the calls that are not plain reads or writes. Waiting and tending mostly sleep.
-_POOLS = {"WaitUntilIndexed": "wait", "Optimize": "wait", "ReadShard": "shard", "TendShard": "tend"}
+_REQUESTS = {method.name: GetMessageClass(method.input_type) for method in SERVICE.methods}
+
+#: The threads that a call waits for. Each pool has its own queue, so none holds up another.
+Pool = Literal["read", "write", "status", "wait", "shard", "tend"]
 
 
-class Method(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Method:
+    """One unary RPC: its handler, and how the server is to run it."""
+
     name: str
-    request: Any
     handler: Callable[..., Any]
-    writes: bool
-    merges: bool
-    may_be_quick: bool
-    pool: str
+    pool: Pool
+    #: It needs a read-write key, cannot travel in an exchange, and is never abandoned half-way.
+    writes: bool = False
+    #: It announces any long work to `workers.expect`, so it can be tried on the event loop.
+    may_be_quick: bool = False
+    #: Set if the handler answers several calls at once. It tells whether a request may be one of
+    #: them, which it may not if it has options for each of its queries.
+    may_batch: Callable[[Any], bool] | None = None
+    #: It waits for background work, so it is not logged for being slow.
+    waits: bool = False
+    #: Whether it is run again when the state that it read turns out to be outdated. A shard's
+    #: reader leaves that to the node that asked.
+    repeats_if_outdated: bool = True
+
+    @property
+    def request(self) -> Any:
+        """The class of its request."""
+        return _REQUESTS[self.name]
 
     def run(self, engine: Engine, request: Any, sizes: Sizes = None, tries: int = 4) -> list[Any]:
-        """One response for each merged call. Whatever goes wrong becomes a `NearkinError`."""
+        """One response for each call of a batch. Whatever goes wrong becomes a `NearkinError`."""
         try:
-            if self.merges:
+            if self.may_batch:
                 responses: list[Any] = self.handler(engine, request, sizes)
                 return responses
             return [self.handler(engine, request)]
         except Outdated:
-            if tries == 1 or self.pool == "shard":
+            if tries == 1 or not self.repeats_if_outdated:
                 raise
             return self.run(engine, request, sizes, tries - 1)
         except (NearkinError, workers.NotQuick):
@@ -72,7 +84,7 @@ def backup_parts(engine: Engine, request: Any) -> Iterator[Any]:
         raise explained("Backup", error) from error
 
 
-def explained(method: str, error: Exception) -> NearkinError:
+def explained(method: str, error: BaseException) -> NearkinError:
     if isinstance(error, NearkinError):
         return error
     if isinstance(error, MemoryError):
@@ -88,24 +100,41 @@ def explained(method: str, error: Exception) -> NearkinError:
     return NearkinError(f"{method} failed inside the server with {type(error).__name__}")
 
 
-def _method(descriptor: Any) -> Method:
-    name = descriptor.name
-    function = re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
-    [module] = [m for m in _HANDLERS if callable(vars(m).get(function))]
-    writes = descriptor.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS
-    return Method(
-        name=name,
-        request=GetMessageClass(descriptor.input_type),
-        handler=getattr(module, function),
-        writes=writes,
-        merges=name in _MERGED,
-        may_be_quick=name in _MAY_BE_QUICK,
-        pool=_POOLS.get(name, "write" if writes else "read"),
-    )
+def _always(request: Any) -> bool:
+    return True
 
 
-METHODS = {
-    method.name: _method(method)
-    for method in SERVICE.methods
-    if not (method.client_streaming or method.server_streaming)
-}
+def _excludes_alike(request: Any) -> bool:
+    """Whether all the queries of a search exclude the same ids."""
+    return not request.exclude.counts
+
+
+_TABLE = [
+    Method("CreateCollection", collections.create_collection, "write", writes=True),
+    Method("GetCollection", collections.get_collection, "status"),
+    Method("ListCollections", collections.list_collections, "status"),
+    Method("DropCollection", collections.drop_collection, "write", writes=True),
+    Method("SetAliases", collections.set_aliases, "write", writes=True),
+    Method("WaitUntilIndexed", collections.wait_until_indexed, "wait", waits=True),
+    Method("Optimize", collections.optimize, "wait", writes=True, waits=True),
+    Method("Upsert", rows.upsert, "write", writes=True),
+    Method("Add", rows.add, "write", writes=True),
+    Method("Update", rows.update, "write", writes=True),
+    Method("Delete", rows.delete, "write", writes=True),
+    Method("Get", rows.get, "read", may_be_quick=True),
+    Method("Scan", rows.scan, "read"),
+    Method("Count", rows.count, "read", may_be_quick=True),
+    Method("Search", search.search, "read", may_be_quick=True, may_batch=_excludes_alike),
+    Method("Within", search.within, "read", may_be_quick=True),
+    Method("Similar", search.similar, "read", may_be_quick=True),
+    Method("Recommend", search.recommend, "read", may_be_quick=True),
+    Method("Classify", predict.classify, "read", may_be_quick=True, may_batch=_always),
+    Method("Regress", predict.regress, "read", may_be_quick=True, may_batch=_always),
+    Method("Evaluate", evaluate.evaluate, "read"),
+    Method("SetDefaultVote", evaluate.set_default_vote, "write", writes=True),
+    Method("Audit", evaluate.audit, "read"),
+    Method("Restore", backup.restore, "write", writes=True),
+    Method("ReadShard", shards.read_shard, "shard", repeats_if_outdated=False),
+    Method("TendShard", shards.tend_shard, "tend", writes=True, waits=True),
+]
+METHODS = {method.name: method for method in _TABLE}

@@ -32,6 +32,8 @@ _GAUGES = {
 
 
 class Monitor:
+    """Counts and times calls, and answers the scrapes and probes of one server."""
+
     def __init__(self, slow_seconds: float = 1) -> None:
         #: Set while the server takes calls.
         self.engine: Engine | None = None
@@ -58,7 +60,7 @@ class Monitor:
         if self._is_watched:
             self._seconds[method.name].observe(seconds)
             self.failed(method.name, code) if code else self._successes[method.name].inc()
-        if seconds > self._slow_seconds and method.pool not in ("wait", "tend"):
+        if seconds > self._slow_seconds and not method.waits:
             collection = getattr(request, "collection", "")[:255]
             fields = {"method": method.name, "collection": collection, "code": _CODES[code]}
             logger.warning("slow call", extra={"fields": fields | {"seconds": round(seconds, 3)}})
@@ -66,7 +68,7 @@ class Monitor:
     def failed(self, method: str, code: int) -> None:
         self._calls.labels(method, _CODES[code]).inc()
 
-    def merged(self, calls: int) -> None:
+    def batched(self, calls: int) -> None:
         if self._is_watched:
             self._batches.observe(calls)
 

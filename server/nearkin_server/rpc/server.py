@@ -18,17 +18,16 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from nearkin import _limits as limits
 from nearkin._transport.common import SERVICE
 from nearkin.errors import FailedPrecondition, NearkinError
-from nearkin_server import workers
 from nearkin_server.engine.engine import Engine
 from nearkin_server.rpc.access import Keys, Listener
 from nearkin_server.rpc.dispatch import Dispatcher
 from nearkin_server.rpc.monitoring import Monitor
-from nearkin_server.rpc.service import Service, fail
+from nearkin_server.rpc.service import FLUSH_SECONDS, Service, fail
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 20
-_FLUSH_SECONDS = 0.5
+_NO_LIMIT = 1 << 30
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port
@@ -36,6 +35,17 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    # Calls wait inside grpcio until the event loop takes them. Past 1,000 calls or 30 s it would
+    # turn them away as CANCELLED, which callers take for a broken connection and send again. Only
+    # the dispatcher is to refuse calls, so these limits are put out of reach.
+    ("grpc.server.max_pending_requests", _NO_LIMIT),
+    ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+    ("grpc.server_max_unrequested_time_in_server", _NO_LIMIT),
+    # What bounds that wait instead is HTTP/2's limit on the calls of one connection. The rest of a
+    # flood stays with its sender, where it holds up nobody else. grpcio's "protection" would
+    # reset some calls that keep to the limit.
+    ("grpc.max_concurrent_streams", 2 * limits.QUEUED_CALLS),
+    ("grpc.http.overload_protection", 0),
 ]
 
 
@@ -73,9 +83,9 @@ async def serving(engine: Engine, listener: Listener, monitor: Monitor) -> Async
         await health_service.enter_graceful_shutdown()
         stopping = asyncio.create_task(server.stop(_DRAIN_SECONDS))
         with suppress(TimeoutError):
-            await asyncio.wait_for(service.end_streams(), _DRAIN_SECONDS)
+            await asyncio.wait_for(service.drain(), _DRAIN_SECONDS)
         # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
-        await server.stop(_FLUSH_SECONDS)
+        await server.stop(FLUSH_SECONDS)
         await stopping
         dispatcher.close()
 
@@ -96,7 +106,7 @@ def tune_process() -> None:
     """Settings that suit a process which does nothing but serve."""
     # By default a background thread may keep the interpreter from the event loop for 5 ms.
     sys.setswitchinterval(0.00005)
-    pyarrow.array([workers.cores()])  # both import more at first use, which would stall a call
+    pyarrow.array([0])  # It imports more at first use, which would stall a call.
     gc.freeze()  # a full collection would walk every imported module, and stall calls
     with suppress(ValueError):  # each collection holds three descriptors
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
