@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from nearkin._columns import ID, as_ids
 from nearkin._vectors import Matrix
 from nearkin_server.engine import lookups, reads
 from nearkin_server.engine.cells import Layer
-from nearkin_server.engine.memory import MemoryBudget, within_budget
+from nearkin_server.engine.memory import MemoryBudget, release_freed, within_budget
 from nearkin_server.engine.sharding import Shards, shard_of
 from nearkin_server.engine.source import Scope
 from nearkin_server.rpc import archive
@@ -136,3 +137,25 @@ def test_on_macos_the_budget_counts_the_footprint(monkeypatch):
         ctypes, "CDLL", lambda *_, **__: SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
     )
     assert memory.spare() == 700
+
+
+@pytest.mark.parametrize("how", ["drop", "delete"])
+def test_the_memory_of_removed_rows_can_be_written_again(local, monkeypatch, how):
+    monkeypatch.setattr("nearkin_server.engine.background.Background.add", lambda *_: None)
+    monkeypatch.setattr("nearkin_server.engine.memory._RELEASE_SECONDS", 0)
+    memory, texts = local._transport.engine.memory, ["x" * 3000] * 1100
+
+    def rows_that_fit():
+        shop = local.create_collection("shop", 1, exist_ok=True)
+        with suppress(nearkin.ResourceExhausted):
+            for _ in range(100):
+                shop.add(np.zeros((1100, 1)), metadata={"text": texts})
+        rows = shop.count()
+        local.drop_collection("shop") if how == "drop" else shop.delete(where=col("id") >= 0)
+        return rows
+
+    release_freed()
+    memory.limit = memory.used() + (60 << 20)
+    first = rows_that_fit()
+    assert 0 < first < 100 * 1100
+    assert rows_that_fit() > first / 2
