@@ -110,9 +110,29 @@ def sift(limit=800_000):
     return hold_out(np.concatenate(found)[:limit])
 
 
-def clustered(rows, dim, rank, clusters=200):
+def sayings():
+    """Entries of Debian's fortune files, embedded as wordnet's glosses are."""
+    folder = installed("/usr/share/games/fortunes", "fortunes")
+    files = (folder / name for name in ("computers", "people", "science", "work"))
+    texts = [text for file in files for text in file.read_text(errors="replace").split("\n%\n")]
+    order = np.random.default_rng(0).permutation(len(texts))[:HELD_OUT]
+    return embed([texts[number][:200] for number in order])
+
+
+def sift_of_text():
+    """SIFT descriptors of printed digits and letters, which no wallpaper resembles."""
+    import cv2
+
+    rng, page = np.random.default_rng(0), np.full((1200, 1600), 255, np.uint8)
+    for line in range(1, 24):
+        text = "".join(map(chr, rng.integers(48, 123, 60)))
+        cv2.putText(page, text, (10, 50 * line), line % 8, 1.2, 0, 2)
+    return rng.permutation(cv2.SIFT_create().detectAndCompute(page, None)[1])[:HELD_OUT]
+
+
+def clustered(rows, dim, rank, clusters=200, seed=None):
     """Clusters near a subspace of ``rank`` dimensions, as learned embeddings tend to be."""
-    rng = np.random.default_rng(dim)
+    rng = np.random.default_rng(seed or dim)
     labels = rng.integers(clusters, size=rows)
     latent = rng.normal(size=(clusters, rank))[labels] + 0.7 * rng.normal(size=(rows, rank))
     basis = rng.normal(size=(rank, dim)) / np.sqrt(np.arange(1, rank + 1))[:, None]
@@ -143,6 +163,13 @@ BUILDERS = {
     "duplicates": (duplicates, "l2"),
     "points": (lambda: hold_out(*clustered(302_000, 3, 3)), "l2"),
     "wide": (lambda: hold_out(*clustered(52_000, 1536, 96)), "cosine"),
+}
+
+#: For some of those: queries of the same dimension from other data.
+OTHER_DATA = {
+    "wordnet": sayings,
+    "sift": sift_of_text,
+    "factors": lambda: clustered(HELD_OUT, 64, 32, seed=1)[0],
 }
 
 

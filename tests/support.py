@@ -24,6 +24,16 @@ def distances(queries, rows, metric="l2"):
     return np.array([np.linalg.norm(rows - query, order, axis=1) for query in queries])
 
 
+def fast_distances(queries, rows, metric="l2"):
+    """Numbers that rank as `distances` do, from one product in float64; not for l1."""
+    queries, rows = np.asarray(queries, float), np.asarray(rows, float)
+    if metric == "dot":
+        return -queries @ rows.T
+    if metric == "cosine":
+        queries, rows = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (queries, rows))
+    return (queries**2).sum(axis=1)[:, None] - 2 * queries @ rows.T + (rows**2).sum(axis=1)
+
+
 def nearest(queries, rows, k, metric="l2"):
     table = distances(queries, rows, metric)
     order = np.argsort(table, axis=1, kind="stable")[:, :k]

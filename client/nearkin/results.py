@@ -245,11 +245,13 @@ class CollectionInfo:
     #: The index that serves most rows, and why.
     index: str
     index_reason: str
-    #: Recall against exact search, measured on ``recall_sample`` queries: live ones if
+    #: Recall against exact search of ``recall_kind``, the worst kind of query among those with
+    #: the collection's target. It was measured on ``recall_sample`` queries: live ones if
     #: ``recall_is_live``, else held-out rows. Where search is exact it is 1, with no sample.
     measured_recall: float
     recall_sample: int
     recall_is_live: bool
+    recall_kind: str
     segments: int
     #: Rows that no index covers, and that are therefore searched exactly.
     unindexed_rows: int

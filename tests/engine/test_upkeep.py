@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import traceback
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,8 @@ import pytest
 
 import nearkin
 from nearkin import col
-from nearkin_server.engine import recall, upkeep
+from nearkin._schema import Settings
+from nearkin_server.engine import upkeep
 from nearkin_server.index import build
 from tests import support
 
@@ -160,23 +162,19 @@ def test_a_named_index_is_honoured(local, data):
     assert (shop.info().index, shop.info().index_reason) == ("ivf", "it was asked for")
 
 
-def test_searches_widen_for_hard_queries_and_narrow_again(local, monkeypatch, rng, data):
-    monkeypatch.setattr(recall, "_CPU_SHARE", 1)
-    rows, _, usual = data
-    shop = indexed(local, rows, index="ivf")
-    hard = rng.normal(size=(300, 64)).astype(np.float32)
-    table = support.distances(hard, rows)
-    assert support.recall(shop.search(hard).ids, table) < 0.9
-    support.eventually(lambda: support.recall(shop.search(hard).ids, table) >= 0.95)
-    info = support.eventually(lambda: (info := shop.info()).recall_is_live and info)
-    assert "widened" in info.index_reason
+def test_few_distinct_vectors_are_searched_exactly(local, rng):
+    shop = local.create_collection("shop", 2)
+    shop.add(rng.integers(2, size=(5000, 2)))
+    shop.optimize()
+    assert shop.info().background_error is None
+    assert shop.search([1, 1], k=50).distances.max() == 0
 
-    def has_narrowed():
-        shop.search(usual)
-        return shop.info().index_reason != info.index_reason and shop.info().recall_sample > 1000
 
-    support.eventually(has_narrowed)
-    assert support.recall(shop.search(usual).ids, support.distances(usual, rows)) >= 0.94
+def test_a_builder_that_fails_gives_its_traceback(tmp_path):
+    spec = build.BuildSpec(str(tmp_path / "missing"), str(tmp_path), Settings(2))
+    with pytest.raises(RuntimeError, match="FileNotFoundError") as failure:
+        build.build_in_subprocess(spec, lambda: True)
+    assert "Traceback" in "".join(traceback.format_exception_only(failure.value))
 
 
 def test_a_failed_build_is_shown_and_tried_again(local, monkeypatch, data):

@@ -8,10 +8,11 @@ import pytest
 from nearkin._schema import Settings
 from nearkin._vectors import lengths
 from nearkin_server import workers
-from nearkin_server.index import choice
+from nearkin_server.index.calibrated import Effort
 from nearkin_server.index.graphs import Symphony
-from nearkin_server.index.searcher import Target
-from nearkin_server.index.tuning import Bench
+from nearkin_server.index.searcher import Goal
+from nearkin_server.index.tuning import choice
+from nearkin_server.index.tuning.calibration import Calibrator
 from nearkin_server.index.vectors import Allowed, Queries, Vectors
 from tests import support
 
@@ -34,16 +35,16 @@ class Case:
         self.queries = Queries.of(queries, lengths(queries), metric)
         self.table = support.distances(queries, rows, metric)
         with workers.Allowance():
-            bench = Bench(self.vectors, 1000, 2)
-            self.tuned = bench.complete(bench.tune(choice.KINDS[kind], "compact", 0.95))
-        self.searcher = choice.Choice(kind, "", [self.tuned]).searcher(self.vectors)
+            calibrator = Calibrator(self.vectors, 1000, 2)
+            index = calibrator.complete(calibrator.calibrate(choice.KINDS[kind], "compact", 0.95))
+        self.searcher = choice.Choice(kind, "", [index]).searcher(self.vectors)
 
     def search(self, k, recall=0.95, mask=None, count=500):
         """One query at a time, as an index pays off soonest then."""
         allowed, plans = Allowed(ROWS, mask), set()
         with workers.Allowance():
             found = [
-                self.searcher.nearest(self.queries.take([row]), k, allowed, Target(recall), plans)
+                self.searcher.nearest(self.queries.take([row]), k, allowed, Goal(recall), plans)
                 for row in range(count)
             ]
         rows = np.concatenate([own.rows for own in found])
@@ -74,8 +75,10 @@ def test_targets_hold_for_any_k(kind, metric, shape):
 def test_every_copy_is_found():
     own = case("hnsw", "l2", "half identical")
     assert own.search(50, count=1)[0].tolist() == [list(range(0, 100, 2))]
-    rows, _, plans = own.search(5, mask=np.arange(ROWS) > 2, count=1)
-    assert (rows.tolist(), plans) == ([[4, 6, 8, 10, 12]], {"hnsw filtered"})
+    for _ in range(12):  # The first of such queries are answered exactly.
+        rows, _, plans = own.search(5, mask=np.arange(ROWS) > 2, count=1)
+        assert rows.tolist() == [[4, 6, 8, 10, 12]]
+    assert plans == {"hnsw filtered"}
 
 
 @pytest.mark.parametrize("kind", ["ivf", "hnsw"])
@@ -100,9 +103,29 @@ def test_a_target_that_cannot_be_shown_is_met_exactly():
     assert own.search(2000, count=3)[1:] == (1, {"exact"})
 
 
-def test_a_contest_leaves_out_what_does_not_fit_in_memory():
+def test_autotuning_leaves_out_what_does_not_fit_in_memory():
     vectors = case("ivf", "l2", "plain").vectors
     with workers.Allowance():
-        chosen = choice.hold_contest(vectors, Settings(64), 2, ROWS * 100, None)
+        chosen = choice.autotune(vectors, Settings(64), 2, ROWS * 100)
     assert chosen.kind in ("ivf", "flat")
     assert "pipnn is over the memory budget" in chosen.reason
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_far_outlier_is_found_by_the_first_search(kind):
+    rows = support.clustered(np.random.default_rng(0), 8000, 64)[0]
+    far = np.arange(0, 8000, 1000)
+    rows[far] += np.random.default_rng(1).normal(size=(8, 64)) * 30
+    vectors = Vectors(rows, lengths(rows), "l2")
+    with workers.Allowance():
+        calibrator = Calibrator(vectors, 500, 2)
+        index = calibrator.complete(calibrator.calibrate(choice.KINDS[kind], "compact", 0.95))
+        found = index.nearest(vectors.as_queries(far), 10, Allowed(8000), Effort(0, 16, 128, 0))
+    assert found.rows[:, 0].tolist() == far.tolist()
+    assert (np.diff(np.sort(found.rows)) > 0).all()
+
+
+def test_a_graph_that_this_processor_cannot_search_does_not_load(monkeypatch, tmp_path):
+    monkeypatch.setattr("faiss.supported_instruction_sets", lambda: {"SSE2"})
+    with pytest.raises(ValueError, match="AVX2"):
+        Symphony.load(tmp_path / "graph")

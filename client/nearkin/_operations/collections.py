@@ -119,6 +119,7 @@ def info(self: Handle) -> Operation[CollectionInfo]:
         measured_recall=state.measured_recall,
         recall_sample=state.recall_sample,
         recall_is_live=state.recall_is_live,
+        recall_kind=state.recall_kind,
         segments=state.segments,
         unindexed_rows=state.unindexed_rows,
         bytes=state.bytes,

@@ -213,6 +213,7 @@ class CollectionInfo(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     BACKGROUND_ERROR_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    RECALL_KIND_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     uid: builtins.str
@@ -224,7 +225,9 @@ class CollectionInfo(google.protobuf.message.Message):
     index_reason: builtins.str
     """Why that index is in use."""
     measured_recall: builtins.float
-    """Recall against exact search; 1 where searches are exact."""
+    """Recall against exact search, of the worst kind of query that has the collection's target;
+    1 where searches are exact.
+    """
     recall_sample: builtins.int
     """The number of queries that recall was measured on; 0 where searches are exact."""
     recall_is_live: builtins.bool
@@ -237,6 +240,8 @@ class CollectionInfo(google.protobuf.message.Message):
     """The size of its files."""
     background_error: builtins.str
     """Why background work last failed, until it succeeds again."""
+    recall_kind: builtins.str
+    """The kind of query that `measured_recall` is of, such as "recommend, k=13"."""
     @property
     def settings(self) -> Global___Settings:
         """Its settings, with the defaults filled in."""
@@ -272,9 +277,10 @@ class CollectionInfo(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         background_error: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        recall_kind: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "background_error", b"background_error", "bytes", b"bytes", "columns", b"columns", "feature_names", b"feature_names", "index", b"index", "index_reason", b"index_reason", "measured_recall", b"measured_recall", "name", b"name", "recall_is_live", b"recall_is_live", "recall_sample", b"recall_sample", "rows", b"rows", "segments", b"segments", "settings", b"settings", "uid", b"uid", "unindexed_rows", b"unindexed_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "background_error", b"background_error", "bytes", b"bytes", "columns", b"columns", "feature_names", b"feature_names", "index", b"index", "index_reason", b"index_reason", "measured_recall", b"measured_recall", "name", b"name", "recall_is_live", b"recall_is_live", "recall_kind", b"recall_kind", "recall_sample", b"recall_sample", "rows", b"rows", "segments", b"segments", "settings", b"settings", "uid", b"uid", "unindexed_rows", b"unindexed_rows"]) -> None: ...
 
 Global___CollectionInfo: typing_extensions.TypeAlias = CollectionInfo
 

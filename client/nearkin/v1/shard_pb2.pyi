@@ -79,7 +79,8 @@ class ReadShardRequest(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     HAVING_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
-    IS_LIVE_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    DROPPED_FIELD_NUMBER: builtins.int
     NAMES_FIELD_NUMBER: builtins.int
     VECTORS_FIELD_NUMBER: builtins.int
     QUERIES_FIELD_NUMBER: builtins.int
@@ -102,8 +103,10 @@ class ReadShardRequest(google.protobuf.message.Message):
     """Consider only the rows that have a value in this column."""
     recall: builtins.float
     """A recall target in place of the collection's."""
-    is_live: builtins.bool
-    """Whether the queries come from a caller, and are not stored rows."""
+    call: builtins.str
+    """What made the queries, such as "search" or "recommend"."""
+    dropped: builtins.int
+    """How many of the rows found the caller expects to drop."""
     vectors: builtins.bool
     """Return the vectors too."""
     limit: builtins.int
@@ -141,7 +144,8 @@ class ReadShardRequest(google.protobuf.message.Message):
         where: nearkin.v1.filter_pb2.Filter | None = ...,
         having: builtins.str | None = ...,
         recall: builtins.float | None = ...,
-        is_live: builtins.bool = ...,
+        call: builtins.str = ...,
+        dropped: builtins.int = ...,
         names: collections.abc.Iterable[builtins.str] | None = ...,
         vectors: builtins.bool = ...,
         queries: nearkin.v1.data_pb2.Vectors | None = ...,
@@ -152,7 +156,7 @@ class ReadShardRequest(google.protobuf.message.Message):
         until: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "until", b"until", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "collection", b"collection", "column", b"column", "having", b"having", "ids", b"ids", "is_live", b"is_live", "lasting", b"lasting", "limit", b"limit", "names", b"names", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "call", b"call", "collection", b"collection", "column", b"column", "dropped", b"dropped", "having", b"having", "ids", b"ids", "lasting", b"lasting", "limit", b"limit", "names", b"names", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_having", b"_having"]) -> typing.Literal["having"] | None: ...
     @typing.overload

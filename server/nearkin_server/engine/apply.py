@@ -62,7 +62,7 @@ def apply(snapshot: Snapshot, entry: Entry, claimed: Container[Body]) -> Snapsho
             segments[-1] = Merge([tail, new]).in_memory()
         else:
             segments.append(new)
-    return Snapshot(entry.head, segments, snapshot.observer)
+    return Snapshot(entry.head, segments)
 
 
 def _inherited(snapshot: Snapshot, batch: Batch, found: Mask, places: Places) -> dict[str, Column]:

@@ -45,7 +45,7 @@ def audit(
         raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
     if radius and source.head.schema.settings.metric == "dot":
         raise InvalidArgument('"dot" is no distance, so only exact copies are found; omit radius')
-    survey = _Survey(source, task, target, scope._replace(is_live=False), k, radius)
+    survey = _Survey(source, task, target, scope._replace(call="evaluate"), k, radius)
     for first, page in survey.pages():
         survey.look_at(first, page)
 

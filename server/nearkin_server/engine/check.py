@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from nearkin.errors import DataLoss, NotFound
 from nearkin_server.engine.shard import Shard
-from nearkin_server.engine.snapshot import Observer
 from nearkin_server.engine.source import Scope
 from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import Directory
@@ -33,7 +32,7 @@ def _check(directory: Directory, name: str, uid: str) -> Verdict:
         log, files = directory.open(uid)
         with closing(log.database):
             _verify(log.database)
-            shard = Shard(log, files, Observer())
+            shard = Shard(log, files)
     except DataLoss as error:
         return Verdict(name, None, str(error))
     named = sum(bool(record.indexing) for record in shard.manifest.segments)

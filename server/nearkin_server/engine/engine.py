@@ -19,7 +19,7 @@ from nearkin.errors import (
 from nearkin_server.engine.collection import Collection
 from nearkin_server.engine.memory import MemoryBudget
 from nearkin_server.engine.replica import Replica
-from nearkin_server.index.choice import check_pair
+from nearkin_server.index.tuning.choice import check_pair
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Execute
 from nearkin_server.storage.entries import Head

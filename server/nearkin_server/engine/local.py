@@ -12,7 +12,6 @@ from nearkin_server.engine.background import Background
 from nearkin_server.engine.collection import Collection, Prepare
 from nearkin_server.engine.engine import Engine
 from nearkin_server.engine.memory import MemoryBudget, release_freed
-from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Shard
 from nearkin_server.engine.source import Source
 from nearkin_server.engine.status import Status, status_of
@@ -32,9 +31,8 @@ class LocalCollection(Collection):
     def __init__(self, name: str, uid: str, log: Log, files: Files, background: Background) -> None:
         super().__init__(name, uid)
         self._background = background
-        self._watch = RecallWatch()
-        self.shard = Shard(log, files, self._watch)
-        self._upkeep = Upkeep(name, self.shard, self._watch, background)
+        self.shard = Shard(log, files)
+        self._upkeep = Upkeep(name, self.shard, background)
         self._writing = threading.Lock()
         self._dropped = False
         self.shard.sweep()
@@ -63,7 +61,7 @@ class LocalCollection(Collection):
         return reply
 
     def status(self) -> Status:
-        return status_of(self.shard, self._watch, self._upkeep.error)
+        return status_of(self.shard, self._upkeep.error)
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
         return self._upkeep.wait_until_indexed(position, seconds)
@@ -78,6 +76,7 @@ class LocalCollection(Collection):
             self._dropped = dropped
             try:
                 if not dropped:
+                    self._upkeep.save_evidence()
                     self.shard.checkpoint()
                     self.shard.log.database.reclaim()
             except (OSError, NearkinError) as error:

@@ -14,6 +14,7 @@ from nearkin_server import workers
 from nearkin_server.engine.reads import fetch
 from nearkin_server.engine.sieve import WIDENING, Exclusion, Fetch, Sieve, sift
 from nearkin_server.engine.source import STAMP, Neighbors, Scope, Source
+from nearkin_server.index.tuning.router import Call
 from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, Vectors
 from nearkin_server.predict.variety import diversify, scaled_to_one
 
@@ -61,7 +62,7 @@ def search(source: Source, matrix: Matrix, options: Options) -> Neighbors:
     if not (options.exclusion or options.diversity or options.group_by):
         check_volume(queries.size, options.k, source, options.scope)
         return source.neighbours(queries, options.k, options.scope, _names(source, options.fields))
-    return _select(source, _nearest(source, queries, options), queries.size, options, [])
+    return _select(source, _nearest(source, queries, options, "search"), queries.size, options, [])
 
 
 def within(
@@ -71,7 +72,7 @@ def within(
     if not np.isfinite(radius) or (radius < 0 and source.head.schema.settings.metric != "dot"):
         raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
     queries, k = queries_of(source.head.schema, matrix), options.k
-    fetch = _nearest(source, queries, options)
+    fetch = _nearest(source, queries, options, "within")
     found = _select(source, fetch, queries.size, options._replace(k=k + 1), [], radius)
     truncated = found.counts > k
     keep = np.ones(len(found.distances), bool)
@@ -96,7 +97,8 @@ def similar(
         exclusion = options.exclusion.checked(source.head.schema, ids.size).for_some(found)
         options = options._replace(exclusion=exclusion)
     own = [] if origin else [Exclusion(ids.take(found), np.ones(queries.size, np.int64))]
-    return _select(source, _nearest(source, queries, options), queries.size, options, own), found
+    fetch = _nearest(source, queries, options, "source" if origin else "similar")
+    return _select(source, fetch, queries.size, options, own), found
 
 
 def recommend(
@@ -120,7 +122,7 @@ def recommend(
     examples = [Exclusion(concatenate(ids))] if ids else []
     if strategy == "average":
         target = _average(source.head.schema, likes, dislikes)
-        return _select(source, _nearest(source, target, options), 1, options, examples)
+        return _select(source, _nearest(source, target, options, "recommend"), 1, options, examples)
     # Fields can be long, so they are read only for the rows that are returned.
     names, bare = _names(source, options.fields), options._replace(fields=())
     found = _select(source, _nearest_to_any(source, likes, dislikes, bare), 1, bare, examples)
@@ -145,12 +147,15 @@ def _working_names(source: Source, options: Options) -> list[str]:
     return names + [name for name in [options.group_by] if name and name not in names]
 
 
-def _nearest(source: Source, queries: Queries, options: Options) -> Fetch:
-    names = _working_names(source, options)
+def _nearest(source: Source, queries: Queries, options: Options, call: Call) -> Fetch:
+    names, k = _working_names(source, options), options.k
 
     def fetch(some: Ints, width: int) -> tuple[Neighbors, bool]:
         chosen = queries if len(some) == queries.size else queries.take(some)
-        found = source.neighbours(chosen, width, options.scope, names)
+        # A far wider search is made so that the rows kept lie where its recall is highest.
+        dropped = width - k if k < width <= 2 * k else 0
+        scope = options.scope._replace(call=call, dropped=dropped)
+        found = source.neighbours(chosen, width, scope, names)
         return found, len(found.distances) < len(some) * width
 
     return fetch
@@ -276,10 +281,10 @@ def _nearest_to_any(
     source: Source, likes: _Weighted, dislikes: _Weighted | None, options: Options
 ) -> Fetch:
     """Rows by their weighted distance to the nearest positive, unless a negative is nearer."""
-    names = _working_names(source, options)
+    names, scope = _working_names(source, options), options.scope._replace(call="best")
 
     def fetch(_: Ints, width: int) -> tuple[Neighbors, bool]:
-        found, exhausted = _candidates_near_any(source, likes, width, options.scope)
+        found, exhausted = _candidates_near_any(source, likes, width, scope)
         ids = found.columns[ID]
         # An index can miss a row near one positive and find it near another, so measure again.
         distances = _distances_to_nearest(source, likes, ids)

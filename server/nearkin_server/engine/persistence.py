@@ -65,13 +65,13 @@ class SegmentStore:
         body.files, body.is_mapped = files, True
         return body
 
-    def adopt(self, built: build.Built, contested: bool) -> Indexing:
+    def adopt(self, built: build.Built, autotuned: bool) -> Indexing:
         adopt = self.files.adopt
         files = [
             IndexFiles(kind, build.library_of(kind), adopt(Path(index)), adopt(Path(tuning)))
             for kind, index, tuning in built.files
         ]
-        return Indexing(built.kind, built.reason, contested, files)
+        return Indexing(built.kind, built.reason, autotuned, files)
 
     def save(self, segments: Sequence[Segment], prefix: str) -> list[SegmentRecord]:
         """Write what has no file yet, and return the segments' records for a manifest."""
@@ -124,13 +124,23 @@ class SegmentStore:
             self._live_files = self._live_files | {live: record.live}
         body.files, body.is_mapped = files, True
         segment = Segment.of(body, columns, live)
-        if held and held.indexing == record.indexing:
-            return replace(segment, searcher=held.searcher, indexing=held.indexing)
-        if record.indexing:
+        if not (indexing := record.indexing):
+            return segment
+        known = held.indexing if held else None
+        if held and known and known._replace(evidence=indexing.evidence) == indexing:
+            segment = replace(segment, searcher=held.searcher, indexing=indexing)
+        else:
             try:
-                return self.with_index(segment, record.indexing)
+                segment = self.with_index(segment, indexing)
             except (DataLoss, ValueError, RuntimeError, ImportError) as error:
                 logger.warning("an index will be rebuilt: %s", error)
+                return segment
+        if indexing.evidence and known != indexing:
+            try:
+                segment.searcher.experience.restore(self.files.read(indexing.evidence))
+            except DataLoss as error:
+                logger.warning("an index's evidence will be gathered again: %s", error)
+                return replace(segment, indexing=indexing._replace(evidence=None))
         return segment
 
     def with_index(self, segment: Segment, indexing: Indexing) -> Segment:

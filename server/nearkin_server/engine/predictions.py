@@ -95,7 +95,7 @@ def _hold(
     """The vote, and a pool of at least `least` neighbours that starts with its voters."""
     schema, target = source.head.schema, ballot.target
     k, vote, temperature = settle(source.head, task_for(schema, target, task), ballot)
-    queries, scope = queries_of(schema, matrix), ballot.scope._replace(having=target)
+    queries, scope = queries_of(schema, matrix), ballot.scope._replace(having=target, call=task)
     check_volume(queries.size, max(k, least), source, scope)
     names = [ID, LABEL] if ballot.explain and LABEL in schema.types else [ID] * ballot.explain
     voters = pool = source.neighbours(

@@ -10,7 +10,6 @@ from nearkin.errors import DataLoss
 from nearkin_server.engine.apply import apply, stamped
 from nearkin_server.engine.background import Background
 from nearkin_server.engine.cells import Layer
-from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Overtaken, Shard
 from nearkin_server.engine.sharding import shard_of
 from nearkin_server.engine.snapshot import Snapshot
@@ -71,10 +70,9 @@ class Replica(Shard):
     ) -> None:
         self._files, self._background, self._leads = files, background, leads
         self._recent, self._lasting = _Kept(128, 5), _Kept(16, 300)
-        self._watch = RecallWatch()
         self._is_astray = False
-        super().__init__(log, files, self._watch, number)
-        self._upkeep = Upkeep(name, self, self._watch, background)
+        super().__init__(log, files, number)
+        self._upkeep = Upkeep(name, self, background)
         background.add(self._upkeep)
 
     @property
@@ -107,7 +105,7 @@ class Replica(Shard):
 
     def status(self, position: int) -> Status:
         self.follow(position)
-        return status_of(self, self._watch, self._upkeep.error)
+        return status_of(self, self._upkeep.error)
 
     def tend(self, position: int, optimize: bool, start: bool, seconds: float) -> bool:
         self.follow(position, self.log.manifest(self.number).version)
@@ -161,7 +159,7 @@ class Replica(Shard):
     def _adopt(self, manifest: Manifest) -> None:
         self._is_astray = True
         segments = self.store.load(manifest.segments, self.snapshot.segments)
-        saved = snapshot = Snapshot(manifest.head, segments, self._watch)
+        saved = snapshot = Snapshot(manifest.head, segments)
         with self.lock:
             for entry in self.log.entries(manifest.head.position, self.snapshot.head.position):
                 snapshot = apply(snapshot, self._own(entry), self.claimed)

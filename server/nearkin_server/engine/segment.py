@@ -1,5 +1,6 @@
 """Immutable runs of rows, in the order of their stamps."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,6 +38,8 @@ class Body:
         #: The files that it has so far, by their role.
         self.files: dict[str, File] = {}
         self.is_mapped = False
+        #: The `time.monotonic` of its latest search, which tells a load from mixed work.
+        self.last_search = -math.inf
 
     def find(self, ids: Column) -> Ints:
         """The row of each id, live or not, or -1."""

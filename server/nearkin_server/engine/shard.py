@@ -8,7 +8,7 @@ from nearkin.errors import DataLoss
 from nearkin_server.engine.apply import apply
 from nearkin_server.engine.persistence import SegmentStore
 from nearkin_server.engine.segment import Body, Segment
-from nearkin_server.engine.snapshot import Observer, Snapshot
+from nearkin_server.engine.snapshot import Snapshot
 from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.files import File, Files
 from nearkin_server.storage.log import Log, Manifest, Trimmed
@@ -22,7 +22,7 @@ class Overtaken(Exception):
 class Shard:
     """The snapshot is replaced under `lock`, and read without it."""
 
-    def __init__(self, log: Log, files: Files, observer: Observer, number: int = 0) -> None:
+    def __init__(self, log: Log, files: Files, number: int = 0) -> None:
         self.log = log
         self.number = number
         self.lock = threading.RLock()
@@ -35,7 +35,7 @@ class Shard:
         self._doubtful: set[File] = set()
         self.manifest = log.manifest(number)
         self.store = SegmentStore(files, self.manifest.head.schema.settings)
-        self.snapshot = self.saved = Snapshot(self.manifest.head, [], observer)
+        self.snapshot = self.saved = Snapshot(self.manifest.head, [])
         self._open()
 
     @property
@@ -45,7 +45,7 @@ class Shard:
 
     def _open(self) -> None:
         segments = self.store.load(self.manifest.segments)
-        self.snapshot = self.saved = Snapshot(self.manifest.head, segments, self.snapshot.observer)
+        self.snapshot = self.saved = Snapshot(self.manifest.head, segments)
         self.catch_up(self.log.head().position)
 
     def advance(self, entry: Entry) -> None:
@@ -65,7 +65,7 @@ class Shard:
         """Replace the segments with others that hold the same rows."""
         with self.lock:
             snapshot = self.snapshot
-            self.snapshot = Snapshot(snapshot.head, change(snapshot.segments), snapshot.observer)
+            self.snapshot = Snapshot(snapshot.head, change(snapshot.segments))
 
     def checkpoint(self) -> None:
         """Put the snapshot into files, and trim the log that they cover.

@@ -1,6 +1,5 @@
 """A collection, or one shard of it, at one position of its log. Readers hold no lock."""
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from nearkin_server.engine.memory import within_budget
 from nearkin_server.engine.segment import Segment
 from nearkin_server.engine.sizes import CELL_BYTES, check_reply, text_names
 from nearkin_server.engine.source import LAST, Classes, Neighbors, Scope
-from nearkin_server.index.searcher import Target
+from nearkin_server.index.searcher import Goal
 from nearkin_server.index.vectors import Allowed, Doubles, Ints, Mask, Queries, smallest_at
 from nearkin_server.storage.arrow import from_arrow
 from nearkin_server.storage.entries import Head
@@ -35,47 +34,32 @@ class Places(NamedTuple):
     rows: Ints
 
 
-class Observer:
-    """Knows how much effort live queries need, and is shown them."""
-
-    stretch: float = 1
-    #: The `time.monotonic` of the latest search.
-    last_search = -math.inf
-
-    def saw(self, queries: Queries, k: int, scope: Scope) -> None:
-        """These were answered by an approximate index."""
-
-
 class Snapshot:
-    def __init__(self, head: Head, segments: Sequence[Segment], observer: Observer) -> None:
+    def __init__(self, head: Head, segments: Sequence[Segment]) -> None:
         self.head = head
         self.segments = segments
-        self.observer = observer
         self._classes: dict[str, Classes] = {}
         self._longest_texts: dict[str, int] = {}
 
     def neighbours(self, queries: Queries, k: int, scope: Scope, names: Sequence[str]) -> Neighbors:
         plans: set[str] = set()
-        self.observer.last_search = time.monotonic()
-        places, distances = self.nearest(queries, k, scope, self.observer.stretch, plans)
-        if len(plans) > ("exact" in plans) and scope.is_live:
-            self.observer.saw(queries, k, scope)
+        places, distances = self._nearest(queries, k, scope, plans)
         count, width = distances.shape
         counts = np.array([width]) if count == 1 else np.full(count, width)
         columns = self._read(places, names, is_reply=True)
         return Neighbors(counts, distances.ravel(), columns, plans)
 
-    def nearest(
-        self, queries: Queries, k: int, scope: Scope, stretch: float, plans: set[str]
+    def _nearest(
+        self, queries: Queries, k: int, scope: Scope, plans: set[str]
     ) -> tuple[Places, Doubles]:
-        target = Target(scope.recall or self.head.schema.settings.recall, stretch)
+        goal = Goal(scope.recall or self.head.schema.settings.recall, scope.call, scope.dropped)
         owners, parts = [], []
         for number, allowed in enumerate(self._allowed(scope)):
             if allowed.count and queries.size:
-                searcher = self.segments[number].searcher
-                parts.append(
-                    searcher.nearest(queries, min(k, allowed.count), allowed, target, plans)
-                )
+                segment = self.segments[number]
+                segment.body.last_search = time.monotonic()
+                own_k = min(k, allowed.count)
+                parts.append(segment.searcher.nearest(queries, own_k, allowed, goal, plans))
                 owners.append(number)
         if not parts:
             plans.add("exact")

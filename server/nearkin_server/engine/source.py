@@ -12,6 +12,7 @@ from nearkin._schema import Batch
 from nearkin.errors import Unavailable
 from nearkin.filters import Filter
 from nearkin_server.engine.sizes import bytes_in, check_reply
+from nearkin_server.index.tuning.router import Call
 from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
 from nearkin_server.storage.entries import Head
 
@@ -47,8 +48,10 @@ class Scope(NamedTuple):
     having: str | None = None
     #: 1 asks for exact search; None, for the collection's target.
     recall: float | None = None
-    #: False where the queries are stored rows, which would flatter the measured recall.
-    is_live: bool = True
+    #: What made the queries. Each call earns its trust in an index by itself.
+    call: Call = "search"
+    #: How many of the rows found the caller expects to drop.
+    dropped: int = 0
 
 
 class Neighbors(NamedTuple):

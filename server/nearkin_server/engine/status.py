@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nearkin_server.engine.recall import RecallWatch
 from nearkin_server.engine.shard import Shard
-from nearkin_server.index.choice import USUAL_K, least_indexed_rows
-from nearkin_server.index.searcher import Target
+from nearkin_server.index.tuning.choice import least_indexed_rows
+from nearkin_server.index.tuning.router import Measured
 
-_LEAST_LIVE_SAMPLE = 32
+_EXACT = Measured(1.0, 0, False, "")
 
 
 @dataclass(frozen=True)
@@ -20,13 +19,14 @@ class Status:
     measured_recall: float
     recall_sample: int
     recall_is_live: bool
+    recall_kind: str
     segments: int
     unindexed_rows: int
     bytes: int
     background_error: str | None
 
 
-def status_of(shard: Shard, watch: RecallWatch, error: str | None) -> Status:
+def status_of(shard: Shard, error: str | None) -> Status:
     snapshot = shard.snapshot
     settings, segments = snapshot.head.schema.settings, snapshot.segments
     main = max(segments, key=lambda segment: segment.live.count, default=None)
@@ -38,21 +38,17 @@ def status_of(shard: Shard, watch: RecallWatch, error: str | None) -> Status:
         reason = "exact search was asked for"
     elif unindexed >= least_indexed_rows(settings):
         reason = "an index is being built"
-    plan = main.searcher.plan(USUAL_K, Target(settings.recall)) if main else None
-    recall, sample = plan.effort[2:] if plan else (1.0, 0)
-    is_live = plan is not None and watch.measured[1] >= _LEAST_LIVE_SAMPLE
-    if is_live:
-        recall, sample = watch.measured
-    if plan and watch.stretch > 1:
-        reason += f"; widened {watch.stretch:.1f} times for the live queries"
+    measured = [own for s in segments if (own := s.searcher.measured(settings.recall))]
+    worst = min(measured, default=_EXACT)
     stored = sum(file.size for file in shard.store.files_of(segments))
     return Status(
         rows=sum(segment.live.count for segment in segments),
         index=index,
         index_reason=reason,
-        measured_recall=recall,
-        recall_sample=sample,
-        recall_is_live=is_live,
+        measured_recall=worst.recall,
+        recall_sample=worst.sample,
+        recall_is_live=worst.is_live,
+        recall_kind=worst.kind,
         segments=len(segments),
         unindexed_rows=unindexed,
         bytes=stored + shard.logged_bytes,

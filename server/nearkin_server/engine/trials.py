@@ -40,7 +40,7 @@ class Trial(NamedTuple):
 
 def hold_trial(source: Source, scope: Scope, rows: int, k: int) -> Trial:
     """The k voters of up to `rows` random rows. `scope.having` names the target."""
-    target, schema, scope = scope.having, source.head.schema, scope._replace(is_live=False)
+    target, schema, scope = scope.having, source.head.schema, scope._replace(call="evaluate")
     assert target is not None
     rows = min(rows, _SAMPLE_NUMBERS // schema.settings.dim)
     sample = source.scan(LOT, -1, rows, scope, [BORN, target], vectors=True)

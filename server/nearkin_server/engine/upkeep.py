@@ -1,4 +1,4 @@
-"""Background work on one shard: merging, indexing, checkpoints, contests and recall checks."""
+"""Background work on one shard: merging, indexing, checkpoints, autotuning and recall checks."""
 
 import logging
 import math
@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from nearkin._vectors import Floats
 from nearkin.errors import FailedPrecondition, NearkinError, NotFound, Unavailable
 from nearkin_server import workers
 from nearkin_server.engine import policy
@@ -16,11 +20,13 @@ from nearkin_server.engine.apply import is_tail_sized
 from nearkin_server.engine.background import Background, Task
 from nearkin_server.engine.memory import release_freed
 from nearkin_server.engine.merging import Merge
-from nearkin_server.engine.recall import RecallWatch
+from nearkin_server.engine.recall import RecallChecker
 from nearkin_server.engine.segment import Body, Segment
 from nearkin_server.engine.shard import Shard
 from nearkin_server.engine.source import PLACE_BITS
-from nearkin_server.index import build, choice
+from nearkin_server.index import build
+from nearkin_server.index.tuning import choice
+from nearkin_server.index.tuning.experience import latest_queries
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +34,8 @@ logger = logging.getLogger(__name__)
 LOAD_PAUSE = 0.5
 SAVE_PAUSE = 5.0
 CONTEST_PAUSE = 30.0
+#: The least seconds between two saves of what live queries have shown.
+EVIDENCE_PAUSE = 60.0
 _SEARCHED_WITHIN = 5.0
 _LOG_BYTES = 16 << 20
 _SEGMENT_BYTES = 4 << 30
@@ -38,11 +46,11 @@ _SHORT_JOB_ROWS = 100_000
 
 
 class Upkeep:
-    def __init__(self, name: str, shard: Shard, watch: RecallWatch, background: Background) -> None:
+    def __init__(self, name: str, shard: Shard, background: Background) -> None:
         self.error: str | None = None
         self._name = name
         self._shard = shard
-        self._watch = watch
+        self._checker = RecallChecker()
         self._background = background
         self._settings = settings = shard.snapshot.head.schema.settings
         row_bytes = settings.dim * settings.precision.itemsize
@@ -56,7 +64,7 @@ class Upkeep:
         self._hurry_until = self._retry_at = 0.0
         self._failures = 0
         self._idle_at: object = None
-        self._failed_stretch = 0.0
+        self._evidence_saved_at = time.monotonic()
         self._optimizing: Future[None] | None = None
 
     # What the background threads ask for.
@@ -66,7 +74,8 @@ class Upkeep:
         if shard.snapshot is self._idle_at or now < self._retry_at or not shard.leads:
             return None
         with self._changed:
-            searched = now - self._watch.last_search < _SEARCHED_WITHIN
+            segments = shard.snapshot.segments
+            searched = any(now - own.body.last_search < _SEARCHED_WITHIN for own in segments)
             bulk = now - shard.last_write < LOAD_PAUSE and not searched and now > self._hurry_until
             sources, index = self._plan(bulk)
             slot = self._background.long_job if self._is_long(sources, index) else None
@@ -86,23 +95,25 @@ class Upkeep:
         return None
 
     def next_contest(self) -> Task | None:
-        shard, watch, now = self._shard, self._watch, time.monotonic()
-        if (shard.snapshot is not self._idle_at and not watch.has_failed) or not shard.leads:
+        shard, now = self._shard, time.monotonic()
+        if shard.snapshot is not self._idle_at or not shard.leads:
             return None
-        failed = watch.has_failed and watch.stretch > 2 * self._failed_stretch
-        if now < self._retry_at or not (failed or now - shard.last_write > CONTEST_PAUSE):
+        if now < self._retry_at or now - shard.last_write < CONTEST_PAUSE:
             return None
         rows = sum(segment.live.count for segment in shard.snapshot.segments)
-        for segment in self._contestants(again=failed):
+        for segment in self._contestants():
             if 4 * segment.live.count >= rows or 2 * segment.live.count >= self._limits.most_rows:
-                self._failed_stretch = watch.stretch if failed else self._failed_stretch
-                return self._task(lambda: self._contest(segment.body, again=failed))  # noqa: B023
+                return self._task(lambda: self._contest(segment.body))  # noqa: B023
         return None
 
     def next_check(self) -> Task | None:
-        if not self._watch.is_due:
-            return None
-        return self._task(lambda: self._watch.check(self._shard.snapshot), reports=False)
+        segments, now = self._shard.snapshot.segments, time.monotonic()
+        if self._checker.is_due(segments):
+            return self._task(lambda: self._checker.check(segments), reports=False)
+        if now > self._evidence_saved_at + EVIDENCE_PAUSE and self._shard.leads:
+            self._evidence_saved_at = now
+            return self._task(self._save_evidence_if_open, reports=False)
+        return None
 
     # What callers ask for.
 
@@ -144,6 +155,28 @@ class Upkeep:
         except TimeoutError:
             return False
         return True
+
+    def save_evidence(self) -> None:
+        """Give what live queries have shown to the next checkpoint."""
+        shard = self._shard
+        learned = [own for own in shard.snapshot.segments if own.searcher.experience.unsaved]
+        if not learned:
+            return
+        with shard.store.workspace() as prefix:
+            files = {
+                own.searcher: shard.store.files.write(
+                    f"{prefix}{number}-evidence", [own.searcher.experience.serialise()]
+                )
+                for number, own in enumerate(learned)
+            }
+            shard.rearrange(
+                lambda segments: [
+                    replace(own, indexing=own.indexing._replace(evidence=files[own.searcher]))
+                    if own.indexing and own.searcher in files
+                    else own
+                    for own in segments
+                ]
+            )
 
     def close(self) -> None:
         """Stop the work that is running, and start no more."""
@@ -222,6 +255,10 @@ class Upkeep:
         finally:
             self._saving = False
 
+    def _save_evidence_if_open(self) -> None:
+        self._check_open()
+        self.save_evidence()
+
     def _tidy(self) -> None:
         self._check_open()
         self._shard.log.database.reclaim()
@@ -240,7 +277,9 @@ class Upkeep:
                 body = first if whole else shard.store.write_merge(merge, sources, prefix)
                 built = Segment.of(body, {})
                 if index:
-                    built = self._index(built, prefix, apart=self._is_long(sources, index))
+                    apart = partial(build.build_in_subprocess, wanted=lambda: not self._closed)
+                    is_long = self._is_long(sources, index)
+                    built = self._index(built, prefix, apart if is_long else build.build)
                 body.prepare()
 
                 def swap(segments: Sequence[Segment]) -> list[Segment]:
@@ -273,50 +312,66 @@ class Upkeep:
                 store.files.remove(name for name in store.files.names() if name.startswith(prefix))
                 raise
 
-    def _order(self, body: Body, prefix: str) -> build.Order:
-        files = self._shard.store.files
-        rows = files.path(body.files.get("points") or body.files["vectors"])
-        settings = replace(self._settings, scale=None)  # those rows are scaled already
-        return build.Order(str(rows), str(files.directory / prefix), settings)
+    def _remembered(self) -> Floats:
+        """The queries that the shard's indexes have checked; those of the largest count most."""
+        segments = sorted(self._shard.snapshot.segments, key=lambda own: own.live.count)
+        queries = [own.searcher.experience.remembered for own in segments]
+        none = np.empty((0, self._settings.dim), self._settings.precision)
+        return latest_queries([none, *queries])
 
-    def _index(self, segment: Segment, prefix: str, apart: bool) -> Segment:
-        order, store = self._order(segment.body, prefix), self._shard.store
-        built = build.build_apart(order, lambda: not self._closed) if apart else build.build(order)
-        return store.with_index(segment, store.adopt(built, contested=False))
+    def _index(
+        self,
+        segment: Segment,
+        prefix: str,
+        run: Callable[[build.BuildSpec], build.Built],
+        autotune: bool = False,
+    ) -> Segment:
+        store, remembered = self._shard.store, self._remembered()
+        files, body = store.files, segment.body
+        spec = build.BuildSpec(
+            rows=str(files.path(body.files.get("points") or body.files["vectors"])),
+            prefix=str(files.directory / prefix),
+            settings=replace(self._settings, scale=None),  # Those rows are scaled already.
+            autotune=autotune,
+            memory=self._background.spare_memory() / 2,
+        )
+        if len(remembered):
+            queries = files.write(prefix + "queries", [remembered])
+            spec = replace(spec, remembered=str(files.path(queries)))
+        indexed = store.with_index(segment, store.adopt(run(spec), autotune))
+        indexed.searcher.experience.remember(remembered)
+        indexed.searcher.experience.unsaved = len(remembered)
+        indexed.searcher.measured(self._settings.recall)  # This spares the first call a plan.
+        return indexed
 
-    def _contestants(self, again: bool = False) -> list[Segment]:
+    def _contestants(self) -> list[Segment]:
         return [
             segment
             for segment in self._shard.snapshot.segments
             if self._settings.index == "auto" and segment.indexing
-            if again or not segment.indexing.contested
+            if not segment.indexing.autotuned
         ]
 
-    def _contest(self, body: Body, again: bool = False) -> None:
+    def _contest(self, body: Body) -> None:
         """Give a segment the winner of a contest, unless it is merged away meanwhile."""
-        shard, watch = self._shard, self._watch
 
         def is_wanted() -> bool:
-            return not self._closed and any(s.body is body for s in self._contestants(again))
+            return not self._closed and any(s.body is body for s in self._contestants())
 
         while not self._background.contest.acquire(timeout=0.1):
             self._check_open()
         try:
             with self._workspace() as prefix:
-                order = replace(self._order(body, prefix), contest=True)
-                order = replace(order, memory=self._background.spare_memory() / 2)
-                if watch.has_failed:
-                    live = shard.store.files.write(prefix + "queries", [watch.recent_queries()])
-                    order = replace(order, live=str(shard.store.files.path(live)))
-                indexing = shard.store.adopt(build.build_apart(order, is_wanted), contested=True)
-                searcher = shard.store.with_index(Segment.of(body, {}), indexing).searcher
-                shard.rearrange(
+                run = partial(build.build_in_subprocess, wanted=is_wanted)
+                best = self._index(Segment.of(body, {}), prefix, run, autotune=True)
+                self._shard.rearrange(
                     lambda segments: [
-                        replace(s, searcher=searcher, indexing=indexing) if s.body is body else s
+                        replace(s, searcher=best.searcher, indexing=best.indexing)
+                        if s.body is body
+                        else s
                         for s in segments
                     ]
                 )
-                watch.forget()
         except (build.Stopped, RuntimeError):
             if is_wanted():
                 raise

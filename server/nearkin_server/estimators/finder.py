@@ -9,14 +9,16 @@ import numpy as np
 from nearkin._schema import Metric, Settings
 from nearkin._vectors import Floats, checked_lengths, lengths
 from nearkin_server import workers
-from nearkin_server.index.choice import Choice, choose_quickly, least_indexed_rows
+from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.frame import Frame
-from nearkin_server.index.searcher import Target
-from nearkin_server.index.tuned import Tuned
+from nearkin_server.index.searcher import Goal
+from nearkin_server.index.tuning.choice import Choice, choose_quickly, least_indexed_rows
 from nearkin_server.index.vectors import Allowed, Doubles, Ints, Queries, Vectors
 
 
 class Finder:
+    """Finds neighbours for an estimator, as a segment does for a collection."""
+
     def __init__(self, rows: Floats, metric: Metric, recall: float) -> None:
         vectors = Vectors(rows, checked_lengths(rows, metric, "X"), metric)
         settings, choice = Settings(vectors.dim, metric, recall=recall), Choice("flat", "")
@@ -35,25 +37,25 @@ class Finder:
             checked = Queries.of(values[real], sizes[real], vectors.metric)
             with workers.Allowance():
                 rows[real], distances[real] = self._searcher.nearest(
-                    checked, k, Allowed(vectors.size), self._target, set()
+                    checked, k, self._everything, self._goal, set()
                 )
         return distances, rows
 
     def __getstate__(self) -> Any:
         """The rows and the built index, without what is derived from them."""
         vectors = self._searcher.vectors
-        tuned = [(t.index, t.rows, t.originals, t.samples, t.pace) for t in self._searcher.tuned]
-        return vectors.values, vectors.metric, self._target.recall, self._kind, tuned
+        indexes = [(own.index, own.arrays()) for own in self._searcher.indexes]
+        return vectors.values, vectors.metric, self._goal.recall, self._kind, indexes
 
     def __setstate__(self, state: Any) -> None:
         rows, metric, recall, kind, parts = state
         vectors = Vectors(rows, lengths(rows), metric)
-        tuned = [Tuned(index, Frame(vectors), *tuning) for index, *tuning in parts]
-        self._adopt(vectors, Choice(kind, "", tuned), recall)
+        indexes = [CalibratedIndex.from_arrays(own, Frame(vectors), rest) for own, rest in parts]
+        self._adopt(vectors, Choice(kind, "", indexes), recall)
 
     def _adopt(self, vectors: Vectors, choice: Choice, recall: float) -> None:
-        self._kind, self._target = choice.kind, Target(recall)
-        self._searcher = choice.searcher(vectors)
+        self._kind, self._goal = choice.kind, Goal(recall)
+        self._searcher, self._everything = choice.searcher(vectors), Allowed(vectors.size)
 
 
 def _build_on_new_thread(vectors: Vectors, settings: Settings) -> Choice:

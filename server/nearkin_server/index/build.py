@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import faiss
 import numpy as np
@@ -18,15 +18,17 @@ import numpy as np
 from nearkin._schema import Settings
 from nearkin._vectors import Floats, lengths
 from nearkin_server import workers
-from nearkin_server.index.choice import KINDS, Choice, choose_quickly, hold_contest
+from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.frame import Frame
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.index.tuned import Tuned
-from nearkin_server.index.vectors import Queries, Vectors
+from nearkin_server.index.tuning.choice import KINDS, Choice, autotune, choose_quickly
+from nearkin_server.index.vectors import Vectors
 
-# Raise this when the meaning of the files changes, as with a new ladder or frame.
-_LAYOUT = 1
+# Raise this when the meaning of the files changes, as with a new effort grid or frame.
+_LAYOUT = 2
+# Searches come first, but a lower priority than this starves the build on a busy host.
+_NICENESS = 3
 
 
 class Stopped(Exception):
@@ -34,20 +36,24 @@ class Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildSpec:
+    """All that a build needs, in a form that another process can take."""
+
     #: A file of raw rows, in the space that is searched.
     rows: str
     #: What the paths of the new files start with.
     prefix: str
     settings: Settings
-    contest: bool = False
-    #: The bytes that one candidate of a contest may take.
+    autotune: bool = False
+    #: The bytes that one candidate may take when autotuning.
     memory: float = 0
-    #: A file of raw queries to judge a contest on.
-    live: str | None = None
+    #: A file of raw queries that earlier indexes met, to calibrate on too.
+    remembered: str | None = None
 
 
 class Built(NamedTuple):
+    """What a build chose, and the files that it wrote."""
+
     kind: str
     reason: str
     #: For each approximate index: its kind, and the paths of its index and its tuning.
@@ -59,51 +65,50 @@ def library_of(kind: str) -> str:
     return f"{_LAYOUT}/{version('rabitqlib') if kind == Symphony.kind else faiss.__version__}"
 
 
-def build(order: Order, threads: int = 1) -> Built:
-    settings = order.settings
+def build(spec: BuildSpec, threads: int = 1) -> Built:
+    settings = spec.settings
 
-    def read(path: str) -> tuple[Floats, Any]:
-        values = np.asarray(np.memmap(path, settings.precision, "r")).reshape(-1, settings.dim)
-        return values, lengths(values)
+    def read(path: str) -> Floats:
+        return np.asarray(np.memmap(path, settings.precision, "r")).reshape(-1, settings.dim)
 
-    vectors = Vectors(*read(order.rows), settings.metric)
+    rows, remembered = read(spec.rows), read(spec.remembered) if spec.remembered else None
+    vectors = Vectors(rows, lengths(rows), settings.metric)
     with workers.Allowance(alone=threads == 1):
-        if order.contest:
-            live = Queries.of(*read(order.live), settings.metric) if order.live else None
-            choice = hold_contest(vectors, settings, threads, order.memory, live)
+        if spec.autotune:
+            choice = autotune(vectors, settings, threads, spec.memory, remembered)
         else:
-            choice = choose_quickly(vectors, settings, threads)
+            choice = choose_quickly(vectors, settings, threads, remembered)
     files = []
-    for tuned in choice.tuned:
-        kind = tuned.index.kind
-        paths = f"{order.prefix}{kind}.index", f"{order.prefix}{kind}.tuning"
-        tuned.save(*map(Path, paths))
+    for calibrated in choice.indexes:
+        kind = calibrated.index.kind
+        paths = f"{spec.prefix}{kind}.index", f"{spec.prefix}{kind}.tuning"
+        calibrated.save(*map(Path, paths))
         files.append((kind, *paths))
     return Built(choice.kind, choice.reason, files)
 
 
-def build_apart(order: Order, wanted: Callable[[], bool]) -> Built:
-    """Build in a low-priority process, which can be stopped and cannot take this one down."""
+def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool]) -> Built:
+    """Build in a process of lower priority, which can be stopped and cannot take this one down."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "OMP_WAIT_POLICY": "passive",  # spinning would take the cores from searches
+        "OMP_WAIT_POLICY": "passive",  # Spinning would take the cores from searches.
     }
-    arguments = json.dumps([asdict(order), workers.cores(), os.getpid()])
+    arguments = json.dumps([asdict(spec), workers.cores(), os.getpid()])
     command = [sys.executable, "-P", "-m", __name__, arguments]
+    niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment, umask=0o077
     ) as child:
         try:
-            os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+            os.setpriority(os.PRIO_PROCESS, child.pid, niceness)
             while wanted():
                 try:
                     output, errors = child.communicate(timeout=0.1)
                 except subprocess.TimeoutExpired:
                     continue
                 if child.returncode:
-                    cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
-                    raise RuntimeError(f"the index builder ended with {child.returncode}: {cause}")
+                    raise _failure(child.returncode, errors.decode(errors="replace").strip())
                 return Built(*json.loads(output.splitlines()[-1]))
             raise Stopped
         finally:
@@ -111,12 +116,20 @@ def build_apart(order: Order, wanted: Callable[[], bool]) -> Built:
 
 
 def load(built: Built, vectors: Vectors) -> Searcher:
-    frame = Frame(vectors)
-    tuned = [
-        Tuned.load(KINDS[kind].load(Path(index)), frame, Path(tuning))
-        for kind, index, tuning in built.files
-    ]
-    return Choice(built.kind, built.reason, tuned).searcher(vectors)
+    frame, indexes = Frame(vectors), []
+    for kind, index_path, tuning_path in built.files:
+        with np.load(tuning_path, allow_pickle=False) as arrays:
+            index = KINDS[kind].load(Path(index_path))
+            indexes.append(CalibratedIndex.from_arrays(index, frame, arrays))
+    return Choice(built.kind, built.reason, indexes).searcher(vectors)
+
+
+def _failure(status: int, errors: str) -> RuntimeError:
+    """The message has the last line of the builder's traceback, and the log gets all of it."""
+    cause = errors.rpartition("\n")[2]
+    failure = RuntimeError(f"the index builder ended with {status}: {cause}")
+    failure.add_note(errors)
+    return failure
 
 
 def _main() -> None:
@@ -128,8 +141,8 @@ def _main() -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    order = Order(**fields | {"settings": Settings(**fields["settings"])})
-    print(json.dumps(build(order, threads)))
+    spec = BuildSpec(**fields | {"settings": Settings(**fields["settings"])})
+    print(json.dumps(build(spec, threads)))
 
 
 if __name__ == "__main__":

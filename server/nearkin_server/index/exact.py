@@ -1,7 +1,6 @@
 """Exact search: a fast method proposes rows, and a bound on its error proves them enough."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from typing import Any, ClassVar
 
 import faiss
@@ -22,6 +21,7 @@ from nearkin_server.index.vectors import (
     Vectors,
     pointer,
 )
+from nearkin_server.lazy import cached_property
 
 _PAIRS_AT_ONCE = 1 << 21
 _DIRECT_NUMBERS = 32

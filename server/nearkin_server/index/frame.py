@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from nearkin._vectors import FLOAT32, Floats, lengths
 from nearkin_server.index.vectors import Doubles, Queries, Singles, Vectors
+from nearkin_server.lazy import cached_property
 
 #: Rows whose length is this close to 1 serve as their own directions.
 UNIT_TOLERANCE = 1e-6
 _SAMPLE = 256
+_MEAN_SAMPLE = 2048
 _FARTHEST = 1e15
 
 
@@ -63,6 +65,26 @@ class Frame:
         with np.errstate(over="ignore"):
             mapped = self._map(queries.values, queries.lengths)
         return np.clip(mapped, -_FARTHEST, _FARTHEST, out=mapped)
+
+    def offsets(self, queries: Queries) -> Doubles:
+        """The square of each query's distance from the mean of the rows, in the frame."""
+        return self.centre_distances(self.queries(queries))
+
+    def centre_distances(self, mapped: Singles) -> Doubles:
+        """As `offsets`, for rows or queries that are in the frame."""
+        mean, square = self._mean
+        if len(mapped) == 1:  # This costs a lone query a third as much.
+            gap = mapped[0] - mean
+            return np.array([float(gap.dot(gap))])
+        # The frame is near the origin, so the expansion loses little, and needs no copy.
+        products = np.einsum("ij,ij->i", mapped, mapped) - 2 * np.einsum("ij,j->i", mapped, mean)
+        return np.asarray(products.astype(np.float64) + square)
+
+    @cached_property
+    def _mean(self) -> tuple[Singles, float]:
+        some = slice(None, None, math.ceil(self.vectors.size / _MEAN_SAMPLE))
+        mean = self.queries(self.vectors.as_queries(some)).mean(axis=0, dtype=np.float64)
+        return mean.astype(np.float32), float(mean @ mean)
 
     def _map(self, values: Floats, sizes: Doubles) -> Singles:
         result = np.empty(values.shape, np.float32)

@@ -9,14 +9,17 @@ import faiss
 import numpy as np
 
 from nearkin._schema import Metric
-from nearkin_server import workers
-from nearkin_server.index.kinds import FAISS_METRICS, LADDER, FaissIndex, Index, depths_of
+from nearkin_server.index.kinds import EFFORT_GRID, FAISS_METRICS, FaissIndex, Index
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 
 _ENOUGH_RECALL = 0.998
 
 
 class Graph(Index):
+    """An index that walks from row to nearer row, and so finds only what a link leads to."""
+
+    can_lose_any_row = True
+
     @abstractmethod
     def _step_seconds(self) -> float:
         """The cost of one more unit of width."""
@@ -24,16 +27,17 @@ class Graph(Index):
     def seconds(self, depth: Any, width: Any) -> Any:
         return (np.maximum(depth, width) + 8) * self._step_seconds()
 
-    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
+    def needs(self, queries: Singles, truth: Ints, most_seconds: float) -> tuple[Doubles, Doubles]:
         count, k = truth.shape
         widths, depths = np.full(truth.shape, np.inf), np.full(truth.shape, np.inf)
         pending, width = np.arange(count), 0
-        for rung in LADDER[(k // 32 <= LADDER) & (512 + 4 * k >= LADDER)].tolist():
+        worthwhile = (self.seconds(0, EFFORT_GRID) <= most_seconds) & (512 + 2 * k >= EFFORT_GRID)
+        for rung in EFFORT_GRID[worthwhile & (k // 8 <= EFFORT_GRID)].tolist():
             # Wide searches are dear, so they are tried in longer steps.
-            if rung < width * (1 if rung < 64 else 1.13 if rung < 256 else 1.3):
+            if rung < width * (1.3 if rung >= 128 or k > 64 else 1.13 if rung >= 40 else 1):
                 continue
             width = rung
-            met = self._sweep(queries[pending], truth[pending], width)
+            met = self.depths(queries[pending], truth[pending], width, width)
             widths[pending] = np.where(met < np.inf, np.minimum(widths[pending], width), np.inf)
             depths[pending] = met
             pending = pending[np.isinf(met).any(axis=1)]
@@ -41,15 +45,6 @@ class Graph(Index):
             if min(found.mean(), found[:, 0].mean()) >= _ENOUGH_RECALL:
                 break
         return widths, depths
-
-    def _sweep(self, queries: Singles, truth: Ints, width: int) -> Doubles:
-        parts = workers.in_chunks(
-            lambda chunk: depths_of(truth[chunk], self.search(queries[chunk], width, width)),
-            len(queries),
-            len(queries) * self.seconds(width, width),
-            most=256,
-        )
-        return np.concatenate(parts)
 
 
 class Hnsw(Graph, FaissIndex):
@@ -135,6 +130,8 @@ class Symphony(Graph):
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        if not cls.is_available():  # The file would load, and then fail each search.
+            raise ValueError(f"{path.name} needs rabitqlib, and a processor with AVX2 or NEON")
         from rabitqlib import SymqgIndex
 
         return cls(SymqgIndex.load(path))

@@ -7,14 +7,15 @@ import faiss
 import numpy as np
 
 from nearkin._schema import Metric
-from nearkin_server import workers
-from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex, depths_of
+from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 
 _TRAINING_POINTS_PER_LIST = 64
 _PCA_SIZES = (32, 64, 96, 128, 192, 256)
 _PCA_KEEPS = 0.92
 _UNCODED_DIM = 16
+_DEEPER = 8
+_DEEPEST = 8192
 
 
 class Ivf(FaissIndex):
@@ -81,7 +82,7 @@ class Ivf(FaissIndex):
     def seconds(self, depth: Any, width: Any) -> Any:
         return self._setup_seconds + width * self._list_seconds + depth * 1.5e-7
 
-    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
+    def needs(self, queries: Singles, truth: Ints, most_seconds: float) -> tuple[Doubles, Doubles]:
         lists = self._lists
         mapped = queries
         if isinstance(self.index, faiss.IndexPreTransform):
@@ -90,14 +91,14 @@ class Ivf(FaissIndex):
         widths = np.take_along_axis(turn, self._list_of_each()[truth], axis=1) + 1.0
         # Narrower searches meet fewer rivals, so one wide search bounds the depth for them all.
         width = int(np.quantile(widths, 0.999))
-        depth = min(max(8 * truth.shape[1], 1024), lists.ntotal)
-        parts = workers.in_chunks(
-            lambda chunk: depths_of(truth[chunk], self.search(queries[chunk], depth, width)),
-            len(queries),
-            len(queries) * self.seconds(depth, width),
-            most=256,
-        )
-        return widths.astype(np.float64), np.concatenate(parts)
+        depth = min(max(8 * truth.shape[1], 512), lists.ntotal)
+        depths = self.depths(queries, truth, depth, width)
+        # Codes rank the neighbours of some queries poorly, and only those pay for a deeper look.
+        deeper = min(_DEEPER * depth, lists.ntotal, _DEEPEST)
+        lacking = np.flatnonzero(np.isinf(depths).mean(axis=1) > 0.01)
+        if len(lacking) and deeper > depth and self.seconds(deeper, width) < most_seconds:
+            depths[lacking] = self.depths(queries[lacking], truth[lacking], deeper, width)
+        return widths.astype(np.float64), depths
 
     def _list_of_each(self) -> Ints:
         lists = self._lists

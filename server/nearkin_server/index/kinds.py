@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._schema import Metric
+from nearkin_server import workers
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 
 #: The widths and depths that tuning tells apart.
-LADDER: Ints = np.unique(np.round(1.07 ** np.arange(144)).astype(np.int64))
+EFFORT_GRID: Ints = np.unique(np.round(1.07 ** np.arange(144)).astype(np.int64))
 
 FAISS_METRICS = {
     "l2": faiss.METRIC_L2,
@@ -32,6 +33,8 @@ class Index(ABC):
     kind: ClassVar[str]
     #: Faiss accepts other pairs of index and metric, and then aborts or answers wrongly.
     metrics: ClassVar[tuple[Metric, ...]]
+    #: Whether a row can be out of its reach although it is not far from the centre.
+    can_lose_any_row: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -58,12 +61,25 @@ class Index(ABC):
         """Positions of shape (queries, depth), best first, padded with -1."""
 
     @abstractmethod
-    def needs(self, queries: Singles, truth: Ints) -> tuple[Doubles, Doubles]:
-        """The least width and the least depth that find each true neighbour; infinite if none."""
+    def needs(self, queries: Singles, truth: Ints, most_seconds: float) -> tuple[Doubles, Doubles]:
+        """The least width and the least depth that find each true neighbour; infinite if none.
+
+        A search that would cost a query more than `most_seconds` need not be tried.
+        """
 
     @abstractmethod
     def seconds(self, depth: Any, width: Any) -> Any:
         """A model of what one query costs, for numbers or arrays."""
+
+    def depths(self, queries: Singles, truth: Ints, depth: int, width: int) -> Doubles:
+        """The place of each true neighbour among the candidates of one search; infinite if none."""
+        parts = workers.in_chunks(
+            lambda chunk: _depths_of(truth[chunk], self.search(queries[chunk], depth, width)),
+            len(queries),
+            len(queries) * self.seconds(depth, width),
+            most=256,
+        )
+        return np.concatenate(parts)
 
 
 class FaissIndex(Index):
@@ -97,7 +113,7 @@ class FaissIndex(Index):
         return found
 
 
-def depths_of(truth: Ints, candidates: Ints) -> Doubles:
+def _depths_of(truth: Ints, candidates: Ints) -> Doubles:
     """How many of each query's candidates it takes to include each of its true neighbours."""
     depth = candidates.shape[1]
     span = max(truth.max(), candidates.max()) + 2

@@ -1,5 +1,6 @@
 """Searching one set of vectors: the choice between its indexes and exact search."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,87 +8,258 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin._vectors import extremes
+from nearkin_server import workers
+from nearkin_server.index.calibrated import CalibratedIndex, Effort
 from nearkin_server.index.exact import Exact, Flat, KdTree
-from nearkin_server.index.kinds import LADDER
-from nearkin_server.index.tuned import Plan, Tuned
-from nearkin_server.index.vectors import Allowed, Found, Queries, Vectors
+from nearkin_server.index.kinds import EFFORT_GRID
+from nearkin_server.index.tuning.difficulty import comparable
+from nearkin_server.index.tuning.experience import Experience
+from nearkin_server.index.tuning.plans import Demand, Plan, make_plan
+from nearkin_server.index.tuning.router import STORED_ROWS, Call, Kind, Measured, Router, Searched
+from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries, Vectors
 
-_PLANS_KEPT = 512
+#: The k that indexes are judged at.
+USUAL_K = 10
+# Recall at a smaller k is too noisy to judge by. What finds more rows finds the nearest too.
+_LEAST_K = 5
+_PLANS_KEPT = 64
 _WIDENING = 4
+# Second searches are handed to the cores in pieces of about this length.
+_PIECE_SECONDS = 0.001
 
 
-class Target(NamedTuple):
+class Goal(NamedTuple):
+    """How surely a search must find the nearest rows, and what made its queries."""
+
     #: 1 asks for exact search.
     recall: float
-    #: How much more effort the live queries need than the rows that the indexes were tuned on.
-    stretch: float = 1
-
-
-EXACT = Target(1)
+    call: Call = "search"
+    #: How many of the k rows the caller expects to drop, as `similar` drops the row itself.
+    dropped: int = 0
 
 
 class Searcher:
-    def __init__(self, flat: Flat, tree: KdTree | None = None, tuned: Sequence[Tuned] = ()) -> None:
-        self.vectors = flat.vectors
-        self.tuned = tuned
+    """Searches one segment, by the cheapest means that its evidence shows to be enough.
+
+    Every query gets a first search of an index. How that went puts it in a cell, and the cell's
+    level says whether the answer stands, or needs a second search, or must be exact.
+    Any thread may use it.
+    """
+
+    def __init__(
+        self, flat: Flat, tree: KdTree | None = None, indexes: Sequence[CalibratedIndex] = ()
+    ) -> None:
+        self.vectors = vectors = flat.vectors
+        self.indexes = indexes
+        self.experience = Experience(vectors.dim)
         self._flat = flat
         self._tree = tree
-        self._plans: dict[tuple[int, Target], Plan | None] = {}
+        if indexes:
+            exact_seconds = flat.seconds(1, USUAL_K, Allowed(vectors.size))
+            plan = functools.partial(_timed_plan, indexes, exact_seconds)
+            #: From a demand to its plan and that plan's mean cost, if an index can meet it.
+            self.plan = functools.lru_cache(_PLANS_KEPT)(plan)
 
     @classmethod
     def plain(cls, vectors: Vectors) -> "Searcher":
         return cls(Flat(vectors))
 
     def nearest(
-        self, queries: Queries, k: int, allowed: Allowed, target: Target, plans: set[str]
+        self, queries: Queries, k: int, allowed: Allowed, goal: Goal, plans: set[str]
     ) -> Found:
         """The k nearest allowed rows, of which there must be at least k; `plans` learns how.
 
         Under a mask an index looks for as many rows as should hold k allowed ones. Queries
         that come up short are searched more widely, or exactly where that costs less.
         """
-        masked = allowed.mask is not None
-        reach = _reach(k, allowed.share) if masked else k
-        plan = self.plan(reach, target)
-        # A masked search may have to be repeated, so it must promise a clear gain.
-        if plan is None or not self._pays(plan, queries.size, k, allowed, 1.5 if masked else 1):
+        if goal.recall >= 1 or not self.indexes or allowed.count < _LEAST_K:
             return self._exactly(queries, k, allowed, plans)
-        plans.add(plan.tuned.index.kind + (" filtered" if masked else ""))
-        found = plan.tuned.nearest(queries, k, allowed, plan, reach)
+        if k < _LEAST_K:
+            rows, distances = self.nearest(queries, _LEAST_K, allowed, goal, plans)
+            return Found(rows[:, :k].copy(), distances[:, :k].copy())
+        is_filtered = allowed.mask is not None
+        kind = _kind(goal, k, _rounded_share(allowed.share) if is_filtered else None)
+        # A masked search may have to be repeated, so it must promise a clear gain.
+        router = self._router(kind, queries.size, k, allowed, 1.5 if is_filtered else 1)
+        if router is None:
+            return self._exactly(queries, k, allowed, plans)
+        how = " filtered" if is_filtered else ""
+        found = self._search(router, queries, k, allowed, kind.demand.fetch_k, plans, how)
         if extremes(found.distances)[1] < math.inf:
             return found
         short = np.isinf(found.distances[:, -1]).nonzero()[0]
         while len(short):
-            reach *= _WIDENING
-            plan = self.plan(reach, target)
-            if plan is None or not self._pays(plan, len(short), k, allowed, 3):
+            fetch_k = kind.demand.fetch_k * _WIDENING
+            kind = kind._replace(demand=kind.demand._replace(fetch_k=fetch_k, rank=fetch_k // 3))
+            router = self._router(kind, len(short), k, allowed, 3)
+            if router is None:
                 found.replace(short, self._exactly(queries.take(short), k, allowed, plans))
                 break
-            plans.add(plan.tuned.index.kind + " widened")
-            # Recall is a mean over the reach, and is lowest at its far end, where these rows lie.
-            wider = plan.tuned.nearest(queries.take(short), k, allowed, plan, reach // 2)
+            # Recall is a mean over the rows fetched, and is lowest at their far end.
+            some, trusted = queries.take(short), fetch_k // 2
+            wider = self._search(router, some, k, allowed, trusted, plans, " widened")
             found.replace(short, wider)
             short = short[np.isinf(wider.distances[:, -1])]
         return found
 
-    def plan(self, reach: int, target: Target) -> Plan | None:
-        """The cheapest index search that meets the target, if there is one."""
-        if target.recall >= 1 or not self.tuned:
-            return None
-        try:
-            return self._plans[reach, target]
-        except KeyError:
-            if len(self._plans) > _PLANS_KEPT:
-                self._plans = {}
-            options = filter(None, (tuned.plan(reach, *target) for tuned in self.tuned))
-            best = self._plans[reach, target] = min(options, key=lambda p: p.seconds, default=None)
-            return best
+    def check(self, router: Router) -> None:
+        """Compare the queries that a router has kept with exact search, and learn from them."""
+        groups = router.take_waiting()
+        recalls = [self._measure(router, searched, allowed)[1] for allowed, searched in groups]
+        if groups:
+            cells = np.concatenate([searched.cells for _, searched in groups])
+            router.learn(cells, np.concatenate(recalls), answered_exactly=False)
 
-    def _pays(self, plan: Plan, count: int, k: int, allowed: Allowed, gain: float) -> bool:
-        if gain * plan.seconds < allowed.count * self._flat.least_pair_seconds:
+    def measured(self, recall: float) -> Measured | None:
+        """The worst kind of query among those with this target; None if search is exact."""
+        if recall >= 1 or not self.indexes:
+            return None
+        usual = _kind(Goal(recall), USUAL_K, None)
+        routers = [
+            self.experience.router(kind, planned[0])
+            for kind in {usual, *self.experience.kinds()}
+            if kind.demand.recall == recall and (planned := self.plan(kind.demand))
+        ]
+        used = [router for router in routers if router.is_used]
+        return min((router.measured() for router in used or routers), default=None)
+
+    def _router(
+        self, kind: Kind, count: int, k: int, allowed: Allowed, gain: float
+    ) -> Router | None:
+        """The kind's router, if an index can serve it that many times faster than exact search."""
+        planned = self.plan(kind.demand)
+        if planned is None or not self._pays(gain * planned[1], count, k, allowed):
+            return None
+        return self.experience.router(kind, planned[0])
+
+    def _search(
+        self,
+        router: Router,
+        queries: Queries,
+        k: int,
+        allowed: Allowed,
+        trusted: int,
+        plans: set[str],
+        how: str,
+    ) -> Found:
+        """Search, and search again where the router asks. Short results are left as they are."""
+        first = router.plan.efforts[0]
+        index, grid = self.indexes[first.index_number], router.plan.grid
+        plans.add(index.index.kind + how)
+        found = index.nearest(queries, k, allowed, first, trusted)
+        last = comparable(found.distances, queries, self.vectors.metric == "dot")[:, -1]
+        offsets = index.frame.offsets(queries)
+        if len(last) == 1 and last[0] < math.inf:
+            # Sorting queries by their levels would cost a lone one more than its searches do.
+            level = router.count_lone(grid.cell(last[0], offsets[0]))
+            if level == 0:
+                return found
+            if level is not None:
+                effort = self._second_search(router, level, 1, k, allowed)
+                if effort is None:
+                    return self._exactly(queries, k, allowed, plans)
+                index = self.indexes[effort.index_number]
+                plans.add(index.index.kind + how)
+                return found.union(index.nearest(queries, k, allowed, effort))
+        searched = Searched(queries, found, grid.cells(last, offsets))
+        if last.max() < math.inf:
+            return self._improve(router, searched, allowed, plans, how)
+        if len(whole := np.flatnonzero(last < math.inf)):
+            found.replace(whole, self._improve(router, searched.take(whole), allowed, plans, how))
+        return found
+
+    def _improve(
+        self, router: Router, searched: Searched, allowed: Allowed, plans: set[str], how: str
+    ) -> Found:
+        queries, found, cells = searched
+        k = found.rows.shape[1]
+        unfamiliar = router.count(cells)
+        if len(unfamiliar):
+            plans.add("exact")
+            true, recall = self._measure(router, searched.take(unfamiliar), allowed)
+            router.learn(cells[unfamiliar], recall, answered_exactly=True)
+        else:
+            router.offer(searched, allowed)
+        router.review()
+        levels = router.policy.levels.take(cells)
+        if len(unfamiliar):
+            found.replace(unfamiliar, true)
+            levels[unfamiliar] = 0
+
+        exact, pieces = [], list[tuple[Effort, Ints]]()
+        counts = np.bincount(levels)
+        for level in counts[1:].nonzero()[0][::-1] + 1:
+            own = np.flatnonzero(levels == level)
+            effort = self._second_search(router, level, len(own), k, allowed)
+            if effort is None:
+                exact.append(own)
+                continue
+            plans.add(self.indexes[effort.index_number].index.kind + how)
+            step = max(int(_PIECE_SECONDS / effort.seconds), 8)
+            pieces += [(effort, own[start : start + step]) for start in range(0, len(own), step)]
+        if pieces:
+            again = np.concatenate([own for _, own in pieces])
+            found.replace(again, found.take(again).union(self._run(pieces, queries, k, allowed)))
+        if exact:
+            own = np.concatenate(exact)
+            found.replace(own, self._exactly(queries.take(own), k, allowed, plans))
+        return found
+
+    def _second_search(
+        self, router: Router, level: int, count: int, k: int, allowed: Allowed
+    ) -> Effort | None:
+        """The effort of a level; None if it stands for exact search, or would cost more."""
+        efforts = router.plan.efforts
+        pays = level < len(efforts) and self._pays(efforts[level].seconds, count, k, allowed)
+        return efforts[level] if pays else None
+
+    def _run(
+        self, pieces: list[tuple[Effort, Ints]], queries: Queries, k: int, allowed: Allowed
+    ) -> Found:
+        """Search for some of the queries with each effort."""
+
+        def search(chunk: slice) -> Found:
+            return Found.stack(
+                [
+                    self.indexes[effort.index_number].nearest(queries.take(own), k, allowed, effort)
+                    for effort, own in pieces[chunk]
+                ]
+            )
+
+        seconds = sum(effort.seconds * len(own) for effort, own in pieces)
+        return Found.stack(workers.in_chunks(search, len(pieces), seconds, most=1))
+
+    def _measure(
+        self, router: Router, searched: Searched, allowed: Allowed
+    ) -> tuple[Found, Doubles]:
+        """The true neighbours of some queries, and the recall that each level has on them."""
+        queries, first, _ = searched
+        efforts, k = router.plan.efforts, first.rows.shape[1]
+        workers.expect(0.01)
+        true = self._exactly(queries, k, allowed, set())
+        kth = true.distances[:, -1:]
+        kth = kth + 1e-7 * np.abs(kth)
+        missed = np.zeros((queries.size, len(efforts) + 1))
+        missed[:, 0] = (first.distances > kth).mean(axis=1)
+        for number, index in enumerate(self.indexes):
+            # An index that has found every neighbour of a query will do so with more effort too.
+            pending = np.flatnonzero(missed[:, 0])
+            for level, effort in enumerate(efforts[1:], 1):
+                if effort.index_number == number and len(pending):
+                    second = index.nearest(queries.take(pending), k, allowed, effort)
+                    both = first.take(pending).union(second)
+                    missed[pending, level] = (both.distances > kth[pending]).mean(axis=1)
+                    pending = pending[missed[pending, level] > 0]
+        self.experience.unsaved += queries.size
+        if router.kind.call not in STORED_ROWS:
+            self.experience.remember(queries.values)
+        return true, np.maximum(1 - missed / router.plan.demand.kept, 0)
+
+    def _pays(self, seconds: float, count: int, k: int, allowed: Allowed) -> bool:
+        """Whether spending this long on each of some queries beats exact search."""
+        if seconds < allowed.count * self._flat.least_pair_seconds:
             return True
-        exact = self._exact(count, k, allowed)
-        return gain * count * plan.seconds < exact.seconds(count, k, allowed)
+        return count * seconds < self._exact(count, k, allowed).seconds(count, k, allowed)
 
     def _exact(self, count: int, k: int, allowed: Allowed) -> Exact:
         tree, flat = self._tree, self._flat
@@ -100,8 +272,30 @@ class Searcher:
         return self._exact(queries.size, k, allowed).nearest(queries, k, allowed)
 
 
-def _reach(k: int, share: float) -> int:
-    """How many rows hold k allowed ones, nineteen times in twenty if they are spread evenly."""
-    reach = (k + 2 * math.sqrt(k * (1 - share))) / share
-    # Rounded up to the ladder, so that a changing mask asks for few distinct plans.
-    return int(LADDER[LADDER.searchsorted(reach)]) if reach < LADDER[-1] else math.ceil(reach)
+def _timed_plan(
+    indexes: Sequence[CalibratedIndex], exact_seconds: float, demand: Demand
+) -> tuple[Plan, float] | None:
+    workers.expect(0.02)
+    return make_plan(indexes, exact_seconds, demand)
+
+
+@functools.lru_cache(1024)
+def _kind(goal: Goal, k: int, share: float | None) -> Kind:
+    """`share` is that of the rows which a mask allows."""
+    kept = math.floor(20 * max(1 - goal.dropped / k, 0.5)) / 20
+    if share is None:
+        return Kind(goal.call, Demand(_on_grid(k), _on_grid(k), goal.recall, kept), False)
+    # This many rows hold k allowed ones nineteen times in twenty, if those are spread evenly.
+    fetch_k = _on_grid((k + 2 * math.sqrt(k * (1 - share))) / share)
+    return Kind(goal.call, Demand(fetch_k, _on_grid(k / share - 0.5), goal.recall, kept), True)
+
+
+def _rounded_share(share: float) -> float:
+    """Rounded down a little, so that a mask which changes with each write keeps its kind."""
+    return float(1.1 ** math.floor(math.log(share, 1.1))) if share < 0.98 else 0.98
+
+
+def _on_grid(count: float) -> int:
+    if count > EFFORT_GRID[-1]:
+        return math.ceil(count)
+    return int(EFFORT_GRID[EFFORT_GRID.searchsorted(count)])

@@ -1,6 +1,6 @@
 """Stored vectors, and the distances to them that users see."""
 
-from functools import cached_property
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nearkin._schema import Metric
 from nearkin._vectors import FLOAT32, Floats, extremes, lengths
+from nearkin_server.lazy import cached_property
 
 Ints = NDArray[np.int64]
 Doubles = NDArray[np.float64]
@@ -46,7 +47,13 @@ class Queries(NamedTuple):
         return len(self.values)
 
     def take(self, rows: slice | NDArray[Any]) -> "Queries":
-        return Queries(self.values[rows], self.lengths[rows], self.single[rows])
+        values = self.values[rows]
+        single = values if self.single is self.values else self.single[rows]
+        return Queries(values, self.lengths[rows], single)
+
+    @classmethod
+    def join(cls, parts: Sequence["Queries"]) -> "Queries":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Found(NamedTuple):
@@ -56,11 +63,24 @@ class Found(NamedTuple):
     distances: Doubles
 
     @classmethod
-    def stack(cls, parts: list["Found"]) -> "Found":
+    def stack(cls, parts: Sequence["Found"]) -> "Found":
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def replace(self, queries: Ints, better: "Found") -> None:
         self.rows[queries], self.distances[queries] = better
+
+    def take(self, queries: Ints) -> "Found":
+        return Found(self.rows[queries], self.distances[queries])
+
+    def union(self, other: "Found") -> "Found":
+        """The k nearest distinct rows of two searches for the same queries."""
+        count, k = self.rows.shape
+        rows = np.concatenate([self.rows, other.rows], axis=1)
+        order = rows.argsort(axis=1) + np.arange(0, 2 * count * k, 2 * k)[:, None]
+        rows = rows.take(order)
+        distances = np.concatenate([self.distances, other.distances], axis=1).take(order)
+        distances[:, 1:][rows[:, 1:] == rows[:, :-1]] = np.inf
+        return smallest(rows, distances, k)
 
 
 class Allowed:

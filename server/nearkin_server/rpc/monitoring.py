@@ -26,7 +26,8 @@ _GAUGES = {
     "bytes": "The size of the files.",
     "segments": "Segments that a search visits.",
     "unindexed_rows": "Rows that no index covers.",
-    "measured_recall": "Recall against exact search.",
+    "measured_recall": "Recall against exact search, of the worst kind of query.",
+    "recall_sample": "The queries that it was measured on.",
     "background_error": "1 while background work fails.",
 }
 

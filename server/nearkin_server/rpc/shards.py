@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from nearkin_server.engine.source import (
     sized_names,
 )
 from nearkin_server.engine.status import Status
+from nearkin_server.index.tuning.router import Call
 from nearkin_server.index.vectors import Mask, Queries
 from nearkin_server.rpc.rows import where_of
 from nearkin_server.storage.entries import Head
@@ -49,9 +50,12 @@ def read_shard(engine: Engine, request: pb.ReadShardRequest) -> Any:
     source = replica.at(request.position, request.lasting)
     schema, names, rows = source.head.schema, request.names[:], None
     recall = check_recall(request.recall) if request.HasField("recall") else None
-    scope = Scope(where_of(request), wire.optional(request, "having"), recall, request.is_live)
-    if scope.having is not None:
-        schema.type_of(scope.having)
+    having, call = wire.optional(request, "having"), cast(Call, request.call)
+    if call not in get_args(Call):
+        raise InvalidArgument(f"no call is named {limits.quoted(call)}")
+    scope = Scope(where_of(request), having, recall, call, request.dropped)
+    if having is not None:
+        schema.type_of(having)
     for name in set(names) - {STAMP, BORN}:
         for stored in sized_names(name) if name.startswith(TEXT_BYTES) else [name]:
             schema.type_of(stored)
@@ -162,8 +166,9 @@ class RemoteShard:
         return bool(self._call(Rpc("TendShard", request, _TIMEOUT)).done)
 
     def _request(self, read: Any, scope: Scope, **rest: Any) -> pb.ReadShardRequest:
-        where, having, recall, is_live = scope
-        rest |= {"having": having, "recall": recall, "is_live": is_live, "lasting": self._lasting}
+        where, having, recall, call, dropped = scope
+        rest |= {"having": having, "recall": recall, "call": call, "dropped": dropped}
+        rest["lasting"] = self._lasting
         request = pb.ReadShardRequest(read=read, **self._place, **rest)
         wire.write_filter(request.where, where)
         return request

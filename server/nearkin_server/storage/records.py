@@ -22,9 +22,11 @@ class Indexing(NamedTuple):
 
     kind: str
     reason: str
-    #: Whether a contest decided it.
-    contested: bool
+    #: Whether the candidates were measured to decide it.
+    autotuned: bool
     files: list[IndexFiles]
+    #: What live queries have shown about the indexes, if that has been saved.
+    evidence: File | None = None
 
 
 class Location(NamedTuple):
@@ -91,8 +93,10 @@ def files_in(records: Sequence[SegmentRecord]) -> set[File]:
 
 
 def index_files(indexing: Indexing | None) -> list[File]:
-    indexes = indexing.files if indexing else []
-    return [file for index in indexes for file in (index.index_file, index.tuning_file)]
+    if indexing is None:
+        return []
+    files = [file for index in indexing.files for file in (index.index_file, index.tuning_file)]
+    return [*files, indexing.evidence] if indexing.evidence else files
 
 
 def _file_to_json(file: File) -> list[Any]:
@@ -108,7 +112,8 @@ def _indexing_to_json(indexing: Indexing) -> dict[str, Any]:
     return {
         "kind": indexing.kind,
         "reason": indexing.reason,
-        "autotuned": indexing.contested,
+        "autotuned": indexing.autotuned,
+        "evidence": indexing.evidence and _file_to_json(indexing.evidence),
         "indexes": [
             {
                 "kind": index.kind,
@@ -132,7 +137,11 @@ def _indexing_from_json(saved: dict[str, Any]) -> Indexing:
         for index in saved["indexes"]
     ]
     return Indexing(
-        kind=saved["kind"], reason=saved["reason"], contested=saved["autotuned"], files=files
+        kind=saved["kind"],
+        reason=saved["reason"],
+        autotuned=saved["autotuned"],
+        files=files,
+        evidence=saved["evidence"] and _file_from_json(saved["evidence"]),
     )
 
 
@@ -144,7 +153,13 @@ def _from_format_1(saved: dict[str, Any]) -> SegmentRecord:
         keys = ("kind", "library", "index", "tuning")
         indexes = [dict(zip(keys, row, strict=True)) for row in rows]
         indexing = _indexing_from_json(
-            {"kind": kind, "reason": reason, "autotuned": autotuned, "indexes": indexes}
+            {
+                "kind": kind,
+                "reason": reason,
+                "autotuned": autotuned,
+                "indexes": indexes,
+                "evidence": None,
+            }
         )
     return SegmentRecord(
         body=files, columns={}, live=live, indexing=indexing, unlisted_columns=columns

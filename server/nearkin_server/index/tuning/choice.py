@@ -1,43 +1,47 @@
-"""Choosing the indexes of a segment: quickly by rule, or by a measured contest."""
+"""Choosing the indexes of a segment: quickly by rule, or by measuring the candidates."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from nearkin._schema import Settings
+from nearkin._vectors import Floats
 from nearkin.errors import InvalidArgument
+from nearkin_server.index.calibrated import CalibratedIndex, Family
 from nearkin_server.index.exact import Flat, KdTree
 from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
 from nearkin_server.index.ivf import Ivf
 from nearkin_server.index.kinds import Index
-from nearkin_server.index.searcher import Searcher, Target
-from nearkin_server.index.tuned import Tuned
-from nearkin_server.index.tuning import LEAST_ROWS, Bench, stretch_for, timed
-from nearkin_server.index.vectors import Allowed, Queries, Vectors
+from nearkin_server.index.searcher import USUAL_K, Goal, Searcher
+from nearkin_server.index.tuning.calibration import LEAST_ROWS, Calibrator, timed, usual_effort
+from nearkin_server.index.tuning.plans import Demand
+from nearkin_server.index.vectors import Allowed, Vectors
 
 KINDS: dict[str, type[Index]] = {kind.kind: kind for kind in (Ivf, Hnsw, Pipnn, Symphony)}
 
-#: The k that indexes are judged at.
-USUAL_K = 10
 _TREE_DIM = 8
 _TREE_CONTEST_DIM = 24
 # Up to this many numbers, a scan takes no longer than a call does.
 _SCANNED_NUMBERS = 1 << 20
 # A candidate that is dearer to build and to hold must be this much faster.
 _CLEAR_WIN = 1.05
+# From this many on, remembered queries say more about the traffic than held-out rows do.
+_TELLING_QUERIES = 256
 
 
 @dataclass
 class Choice:
+    """The indexes that a segment gets."""
+
     #: The kind that serves plain searches, and why.
     kind: str
     reason: str
     #: The approximate indexes to keep.
-    tuned: list[Tuned] = field(default_factory=list)
+    indexes: list[CalibratedIndex] = field(default_factory=list)
 
     def searcher(self, vectors: Vectors) -> Searcher:
         flat = Flat(vectors, keep_copy=self.kind == "flat")
-        return Searcher(flat, KdTree(vectors) if self.kind == "kdtree" else None, self.tuned)
+        return Searcher(flat, KdTree(vectors) if self.kind == "kdtree" else None, self.indexes)
 
 
 def check_pair(settings: Settings) -> None:
@@ -64,14 +68,16 @@ def builds_graph(settings: Settings) -> bool:
     return settings.index == "hnsw" or (settings.metric == "l1" and not _takes_tree(settings))
 
 
-def choose_quickly(vectors: Vectors, settings: Settings, threads: int) -> Choice:
+def choose_quickly(
+    vectors: Vectors, settings: Settings, threads: int, remembered: Floats | None = None
+) -> Choice:
     """The index that was asked for, or the one that a rule picks; failing the target, another."""
     named = settings.index != "auto"
     if _takes_tree(settings):
         return Choice("kdtree", "it was asked for" if named else "a tree suits so few dimensions")
-    bench = Bench(vectors, 1000, threads)
-    if bench.distinct < LEAST_ROWS:
-        return Choice("flat", f"there are only {bench.distinct} distinct vectors")
+    calibrator = Calibrator(vectors, 1000, threads, remembered)
+    if calibrator.distinct < LEAST_ROWS:
+        return Choice("flat", f"there are only {calibrator.distinct} distinct vectors")
     reason = (
         "it was asked for" if named else "it is quick to build; optimize() looks for a faster one"
     )
@@ -79,9 +85,9 @@ def choose_quickly(vectors: Vectors, settings: Settings, threads: int) -> Choice
     if settings.metric in Ivf.metrics:
         entries += [(Ivf, "compact"), (Ivf, "fine")]
     for kind, variant in entries:
-        tuned = bench.tune(kind, variant, settings.recall)
-        if all(tuned.plan(k, settings.recall) for k in (1, USUAL_K)):
-            return Choice(kind.kind, reason, [bench.complete(tuned)])
+        index = calibrator.calibrate(kind, variant, settings.recall)
+        if _reaches(index, settings.recall):
+            return Choice(kind.kind, reason, [calibrator.complete(index)])
         if kind is not Ivf:
             reason = f"{kind.kind} could not reach recall {settings.recall:g}"
     return Choice(
@@ -89,44 +95,57 @@ def choose_quickly(vectors: Vectors, settings: Settings, threads: int) -> Choice
     )
 
 
-def hold_contest(
-    vectors: Vectors, settings: Settings, threads: int, memory: float, live: Queries | None
+def autotune(
+    vectors: Vectors,
+    settings: Settings,
+    threads: int,
+    memory: float,
+    remembered: Floats | None = None,
 ) -> Choice:
     """Build each candidate that fits in `memory`, and keep the fastest at the recall target.
 
-    They are timed on the `live` queries if there are any, and else on held-out rows. A winning
-    graph keeps the best IVF beside it, for the long reaches that masks call for.
+    They are judged on the remembered queries if there are enough, and else on held-out rows.
+    A graph keeps the best IVF beside it, which finds what the graph misses for hard queries.
     """
-    bench = Bench(vectors, 2000, threads)
-    queries = live or bench.queries
-    everything = Allowed(vectors.size)
+    calibrator = Calibrator(vectors, 2000, threads, remembered)
+    is_live = remembered is not None and len(remembered) >= _TELLING_QUERIES
+    family = Family.REMEMBERED if is_live else Family.HELD_OUT
 
     def seconds_each(choice: Choice) -> float:
         searcher = choice.searcher(vectors)
-        stretch = stretch_for(searcher, live, USUAL_K, settings.recall) if live else 1
-        target = Target(settings.recall, stretch)
-        some = queries.take(slice(1000 if choice.tuned else 128))
-        return timed(lambda: searcher.nearest(some, USUAL_K, everything, target, set())) / some.size
+        if choice.indexes:
+            planned = searcher.plan(Demand(USUAL_K, USUAL_K, settings.recall))
+            return planned[0].mean_seconds(family) if planned else math.inf
+        some, everything = calibrator.queries.take(slice(128)), Allowed(vectors.size)
+        k = min(USUAL_K, vectors.size)
+        return timed(lambda: searcher.nearest(some, k, everything, Goal(1), set())) / some.size
 
     best, least = Choice("flat", ""), math.inf
-    ivf, ivf_seconds = [], math.inf
+    ivf, ivf_seconds = list[CalibratedIndex](), math.inf
     results = []
-    for name, choice in _candidates(bench, settings, memory):
+    for name, choice in _candidates(calibrator, settings, memory):
         if isinstance(choice, str):
             results.append(f"{name} {choice}")
             continue
+        if choice.indexes and choice.kind != "ivf":
+            choice.indexes += ivf
         seconds = seconds_each(choice)
         results.append(f"{name} {seconds * 1e6:,.0f} µs")
         if choice.kind == "ivf" and seconds < ivf_seconds:
-            ivf, ivf_seconds = choice.tuned, seconds
+            ivf, ivf_seconds = choice.indexes, seconds
         if seconds * _CLEAR_WIN < least:
             best, least = choice, seconds
-    kept = best.tuned + (ivf if best.tuned and best.kind != "ivf" else [])
-    sample = "live queries" if live else "held-out rows"
+    sample = "live queries" if is_live else "held-out rows"
     reason = (
         f"the fastest at recall {settings.recall:g}, per query on {sample}: {', '.join(results)}"
     )
-    return Choice(best.kind, reason, [bench.complete(tuned) for tuned in kept])
+    return Choice(best.kind, reason, [calibrator.complete(index) for index in best.indexes])
+
+
+def _reaches(index: CalibratedIndex, recall: float) -> bool:
+    """Whether some effort clearly meets the target on held-out rows."""
+    wanted = recall + (1 - recall) / 5
+    return usual_effort(index, USUAL_K, wanted)[1] >= wanted
 
 
 def _takes_tree(settings: Settings) -> bool:
@@ -135,13 +154,13 @@ def _takes_tree(settings: Settings) -> bool:
 
 
 def _candidates(
-    bench: Bench, settings: Settings, memory: float
+    calibrator: Calibrator, settings: Settings, memory: float
 ) -> Iterator[tuple[str, Choice | str]]:
-    """Each candidate by name: built and tuned, or why it is out."""
+    """Each candidate by name: built and calibrated, or why it is out."""
     yield "flat", Choice("flat", "")
     if settings.dim <= _TREE_CONTEST_DIM and settings.metric != "dot":
         yield "kdtree", Choice("kdtree", "")
-    if settings.recall >= 1 or bench.distinct < LEAST_ROWS:
+    if settings.recall >= 1 or calibrator.distinct < LEAST_ROWS:
         return
     entries: list[tuple[type[Index], str]] = [(Ivf, "compact"), (Ivf, "fine")]
     # Each Faiss graph is tried only where it can win, since a graph is slow to build.
@@ -155,13 +174,13 @@ def _candidates(
         name = f"{kind.kind} {variant}".strip()
         if settings.metric not in kind.metrics:
             continue
-        if bench.distinct * kind.row_bytes(settings.dim) > memory:
+        if calibrator.distinct * kind.row_bytes(settings.dim) > memory:
             yield name, "is over the memory budget"
             continue
         try:
-            tuned = bench.tune(kind, variant, settings.recall)
+            index = calibrator.calibrate(kind, variant, settings.recall)
         except (ValueError, RuntimeError) as error:
             yield name, f"could not be built ({error})"
             continue
-        reaches = tuned.plan(USUAL_K, settings.recall)
-        yield name, Choice(kind.kind, "", [tuned]) if reaches else "missed the target"
+        reaches = _reaches(index, settings.recall)
+        yield name, Choice(kind.kind, "", [index]) if reaches else "missed the target"

@@ -1,0 +1,167 @@
+"""An approximate index, with what was measured about it when it was built."""
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin_server import workers
+from nearkin_server.index.copies import Copies
+from nearkin_server.index.frame import Frame
+from nearkin_server.index.kinds import EFFORT_GRID, Index
+from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries
+from nearkin_server.lazy import cached_property
+
+#: The values of k at which an index is timed.
+TIMED_K = (1, 10, 100)
+#: The ranks at which calibration keeps the distance of the true neighbour.
+KEPT_RANKS = np.union1d(np.arange(1, 17), EFFORT_GRID[::3])
+_CANDIDATES_AT_ONCE = 1 << 18
+
+
+class Family(IntEnum):
+    """The kinds of queries that an index is calibrated on. Saved indexes hold these numbers."""
+
+    HELD_OUT = 0
+    #: Real queries that earlier indexes of the collection met.
+    REMEMBERED = 1
+    MEAN_OF_2 = 2
+    MEAN_OF_3 = 3
+    MEAN_OF_8 = 4
+    MEAN_OF_30 = 5
+    DIFFERENCE_OF_MEANS = 6
+
+
+class Sample(NamedTuple):
+    """Calibration queries, and what an index needs to find each of their true neighbours.
+
+    Recall at any k and effort can be read off this without searching again.
+    """
+
+    families: NDArray[np.uint8]
+    #: How far each query is from the centre of the rows; see `Frame.offsets`.
+    offsets: Doubles
+    #: The distance of the true neighbour at each of `KEPT_RANKS`, and of the last one.
+    distances: Doubles
+    #: The least width and depth, of shape (queries, neighbours), as places on `EFFORT_GRID`.
+    widths: NDArray[np.uint8]
+    depths: NDArray[np.uint8]
+
+
+class Effort(NamedTuple):
+    """One way to search one of a segment's indexes."""
+
+    #: Its position among the segment's indexes.
+    index_number: int
+    depth: int
+    width: int
+    #: About what one query costs.
+    seconds: float
+
+
+@dataclass(eq=False)
+class CalibratedIndex:
+    """Turns an index's proposals into neighbours, and knows what that costs and misses.
+
+    `Calibrator` makes it. Once it is complete it never changes, and any thread may search it.
+    """
+
+    index: Index
+    frame: Frame
+    #: The row at each position of the index, then -1 for padding to read.
+    rows: Ints
+    #: For each row, the first that equals it; None if the index holds every row.
+    originals: Ints | None
+    #: From many queries with few neighbours, to few queries with many.
+    samples: list[Sample]
+    #: Measured over modelled time, at each of `TIMED_K`.
+    cost_correction: Doubles = field(default_factory=lambda: np.ones(len(TIMED_K)))
+    #: Rows that the index cannot find even by their own vectors. Every search scores them.
+    outliers: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+
+    def arrays(self) -> dict[str, Any]:
+        """All that `from_arrays` needs beside the index and the rows."""
+        arrays = {
+            "rows": self.rows,
+            "cost_correction": self.cost_correction,
+            "outliers": self.outliers,
+            "samples": np.array(len(self.samples)),
+        }
+        if self.originals is not None:
+            arrays["originals"] = self.originals
+        for number, sample in enumerate(self.samples):
+            arrays |= {f"{number}.{name}": array for name, array in sample._asdict().items()}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, index: Index, frame: Frame, arrays: Any) -> "CalibratedIndex":
+        samples = [
+            Sample(*(arrays[f"{number}.{name}"] for name in Sample._fields))
+            for number in range(int(arrays["samples"]))
+        ]
+        rows, originals = arrays["rows"], arrays.get("originals")
+        correction, outliers = arrays["cost_correction"], arrays["outliers"]
+        return cls(index, frame, rows, originals, samples, correction, outliers)
+
+    def save(self, index_path: Path, tuning_path: Path) -> None:
+        self.index.save(index_path)
+        with tuning_path.open("wb") as file:
+            np.savez(file, **self.arrays())
+
+    def sample_for(self, k: int) -> Sample | None:
+        """The largest sample that knows k neighbours of each query."""
+        return next((sample for sample in self.samples if sample.widths.shape[1] >= k), None)
+
+    def seconds(self, k: int, depth: Any, width: Any) -> Any:
+        """What one query costs, with the scoring of its candidates, for numbers or arrays."""
+        modelled = self.index.seconds(depth, width) + depth * self.frame.vectors.pair_seconds
+        return modelled * np.interp(math.log(k), np.log(TIMED_K), self.cost_correction)
+
+    def nearest(
+        self, queries: Queries, k: int, allowed: Allowed, effort: Effort, trusted: int | None = None
+    ) -> Found:
+        """A query with fewer than k allowed rows among its first `trusted` ends in padding.
+
+        The index is not told of the mask: beyond the number of rows that it was calibrated for,
+        what it returns has no known recall, however well it matches.
+        """
+        copies = self._copies(allowed)
+        mask = copies.mask if copies else allowed.mask
+        depth, width, outliers = effort.depth, effort.width, self.outliers
+
+        def search(chunk: slice) -> Found:
+            some = queries if chunk.stop - chunk.start == queries.size else queries.take(chunk)
+            rows = self.rows.take(self.index.search(self.frame.queries(some), depth, width))
+            if len(outliers):
+                rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
+            if mask is not None:
+                passes = mask.take(rows) & (rows >= 0)
+                if trusted is not None:
+                    first = passes[:, len(outliers) : len(outliers) + trusted]
+                    passes &= (np.count_nonzero(first, axis=1) >= k)[:, None]
+                rows = np.where(passes, rows, -1)
+            found = self.frame.vectors.nearest_of(some, rows, k)
+            return copies.expand(found) if copies else found
+
+        most = _CANDIDATES_AT_ONCE // depth + 1
+        return Found.stack(
+            workers.in_chunks(search, queries.size, queries.size * effort.seconds, most)
+        )
+
+    @cached_property
+    def _by_original(self) -> Ints:
+        assert self.originals is not None
+        workers.expect(len(self.originals) * 1e-7)
+        return np.argsort(self.originals, kind="stable")
+
+    def _copies(self, allowed: Allowed) -> Copies | None:
+        if self.originals is None:
+            return None
+        if Copies not in allowed.derived:
+            allowed.derived[Copies] = Copies(self.originals, self._by_original, allowed)
+        copies: Copies = allowed.derived[Copies]
+        return copies
