@@ -120,7 +120,7 @@ def test_an_index_is_built_and_meets_its_target(create, rng):
     assert info.measured_recall >= 0.95
     assert info.recall_sample > 0
     hits = shop.search(queries)
-    assert hits.plan == "ivf"
+    assert hits.plan in ("ivf", "exact+ivf")  # A few queries may be unlike any that it knows.
     assert support.recall(hits.ids, table) >= 0.94
     np.testing.assert_allclose(hits.distances, np.take_along_axis(table, hits.ids, 1), 1e-5)
     assert support.recall(shop.search(queries, exact=True).ids, table) == 1
