@@ -146,13 +146,13 @@ def main():
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     data = datasets.load(options.data)
-    lots = np.random.default_rng(0).integers(10_000, size=len(data.rows))
+    sample_keys = np.random.default_rng(0).integers(10_000, size=len(data.rows))
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         systems, loads = {}, {}
         for name in options.systems:
             if name != "Redis" or data.metric == "cosine":
                 system = systems[name] = SYSTEMS[name](Path(tempfile.mkdtemp(dir=root)), stack)
-                loads[name] = seconds(lambda: system.load(data, lots))  # noqa: B023
+                loads[name] = seconds(lambda: system.load(data, sample_keys))  # noqa: B023
                 print(f"{name} loaded {data.name} in {loads[name]:.1f} s", flush=True)
                 if options.load_only:
                     stack.close()
@@ -171,7 +171,7 @@ def main():
             plot(entrants, f"{data.name}: {len(data.rows):,} rows", options.plot)
         for share in options.filters:
             below = round(share * 10_000)
-            truth = Truth(data, lots < below)
+            truth = Truth(data, sample_keys < below)
             print(f"\nA filter that matches {share:.0%} of the rows:")
             servers = {name: s for name, s in systems.items() if s.is_server}
             compare(

@@ -13,7 +13,7 @@ import psutil
 
 import nearkin
 from benchmarks.common import print_table, served
-from nearkin._transport.common import path
+from nearkin.core.rpc import path
 from nearkin.v1.rows_pb2 import CountRequest
 from nearkin.v1.search_pb2 import SearchRequest
 from tests.ledger import DIM, Ledger, vectors_of

@@ -70,8 +70,8 @@ class Nearkin(System):
         self.address = stack.enter_context(ServerProcess(folder)).address
         self.db = stack.enter_context(nearkin.Client(self.address))
 
-    def load(self, data, lots):
-        self.collection = loaded(self.db, data, metadata={"lot": lots})
+    def load(self, data, sample_keys):
+        self.collection = loaded(self.db, data, metadata={"lot": sample_keys})
 
     def settle(self):
         self.collection.optimize()
@@ -117,12 +117,14 @@ class Redis(System):
         command = ["redis-server", "--bind", "127.0.0.1", "--port", self.port, "--dir", folder]
         start(stack, [*command, "--save", ""], self.client.ping)
 
-    def load(self, data, lots):
+    def load(self, data, sample_keys):
         def add(ids):
             for part in np.array_split(ids, len(ids) // 500):
                 pipeline = self.client.pipeline(transaction=False)
                 for id in part.tolist():
-                    attributes = json.dumps({"lot": int(lots[id]), "label": int(data.labels[id])})
+                    attributes = json.dumps(
+                        {"lot": int(sample_keys[id]), "label": int(data.labels[id])}
+                    )
                     row = data.rows[id].tobytes()
                     pipeline.execute_command(
                         "VADD", "set", "FP32", row, id, "CAS", "SETATTR", attributes
@@ -190,7 +192,7 @@ class Pgvector(System):
         )
         self.connection.execute("CREATE EXTENSION vector")
 
-    def load(self, data, lots):
+    def load(self, data, sample_keys):
         from pgvector.psycopg import register_vector
 
         execute = self.connection.execute
@@ -201,7 +203,11 @@ class Pgvector(System):
         with self.connection.cursor().copy("COPY t FROM STDIN (FORMAT BINARY)") as copy:
             copy.set_types(["int4", "int4", "int4", "vector"])
             for row in zip(
-                range(len(lots)), lots.tolist(), data.labels.tolist(), data.rows, strict=True
+                range(len(sample_keys)),
+                sample_keys.tolist(),
+                data.labels.tolist(),
+                data.rows,
+                strict=True,
             ):
                 copy.write_row(row)
         execute(f"CREATE INDEX ON t USING hnsw (v vector_{kind}_ops)")
@@ -234,14 +240,14 @@ class Chroma(System):
             env=os.environ | {"ANONYMIZED_TELEMETRY": "False"},
         )
 
-    def load(self, data, lots):
+    def load(self, data, sample_keys):
         # A loaded index keeps its `ef_search`, so the beam is widened by asking for more results.
         configuration = {"hnsw": {"space": data.metric, "ef_search": K}}
         self.collection = self.client.create_collection(
             "bench", configuration=configuration, embedding_function=None
         )
-        for ids in np.array_split(np.arange(len(lots)), len(lots) // 5000 + 1):
-            cells = [{"lot": int(lots[id]), "label": int(data.labels[id])} for id in ids]
+        for ids in np.array_split(np.arange(len(sample_keys)), len(sample_keys) // 5000 + 1):
+            cells = [{"lot": int(sample_keys[id]), "label": int(data.labels[id])} for id in ids]
             self.collection.add(list(map(str, ids)), data.rows[ids], metadatas=cells)
 
     def _query(self, queries, effort, below):
@@ -266,7 +272,7 @@ class Qdrant(System):
 
         self.q, self._folder, self._stack = qdrant_edge, folder, stack
 
-    def load(self, data, lots):
+    def load(self, data, sample_keys):
         q = self.q
         distance = {"l2": q.Distance.Euclid, "cosine": q.Distance.Cosine, "dot": q.Distance.Dot}
         config = q.EdgeConfig(
@@ -276,11 +282,11 @@ class Qdrant(System):
         )
         self.shard = q.EdgeShard.create(str(self._folder), config)
         self._stack.callback(self.shard.close)
-        for ids in np.array_split(np.arange(len(lots)), len(lots) // 2000 + 1):
+        for ids in np.array_split(np.arange(len(sample_keys)), len(sample_keys) // 2000 + 1):
             cells = zip(
                 ids.tolist(),
                 data.rows[ids].tolist(),
-                lots[ids].tolist(),
+                sample_keys[ids].tolist(),
                 data.labels[ids].tolist(),
                 strict=True,
             )
@@ -315,8 +321,8 @@ class ScikitLearn(System):
     is_server = False
     efforts = ("exact",)
 
-    def load(self, data, lots):
-        self._rows, self._lots, self._fitted = data.rows, lots, {}
+    def load(self, data, sample_keys):
+        self._rows, self._lots, self._fitted = data.rows, sample_keys, {}
         self._model(None)
 
     def _model(self, below):

@@ -11,16 +11,16 @@ from pathlib import Path
 import nearkin
 from benchmarks import datasets
 from benchmarks.common import free_port, in_turn, loaded, print_table, spread
-from nearkin import _wire as wire
-from nearkin._transport.common import SERVICE, path
-from nearkin._vectors import Matrix
+from nearkin.core import wire
+from nearkin.core.rpc import SERVICE, path
+from nearkin.core.vectors import Matrix
 from nearkin.v1 import search_pb2
 from nearkin_server.cli.launch import COMMAND, ServerProcess
 
 CALLS = 10_000
 WITHOUT_GATHERING = """
 import runpy
-from nearkin_server.rpc.gathering import Gatherer
+from nearkin_server.transport.gathering import Gatherer
 
 async def submit(self, calls, unary=False):
     self._dispatcher.dispatch(calls)

@@ -23,7 +23,8 @@ import nearkin
 from benchmarks.common import print_table, seconds, served
 from benchmarks.datasets import clustered
 from nearkin import col
-from nearkin._transport.common import RESPONSES, path
+from nearkin._transport.common import RESPONSES
+from nearkin.core.rpc import path
 from nearkin_server.cli.launch import COMMAND
 from nearkin_server.index.kinds import FAISS_METRICS
 from tests.support import Awaiting

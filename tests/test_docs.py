@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nearkin._transport.common import SERVICE
+from nearkin.core.rpc import SERVICE
 from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.cli.main import app
 

@@ -2,6 +2,7 @@
 
 from nearkin.async_client import AsyncClient, AsyncCollection
 from nearkin.client import Client, Collection, open
+from nearkin.core.expressions import Filter, col
 from nearkin.errors import (
     AlreadyExists,
     DataLoss,
@@ -15,7 +16,6 @@ from nearkin.errors import (
     Unauthenticated,
     Unavailable,
 )
-from nearkin.filters import Filter, col
 from nearkin.reports import Audit, Evaluation
 from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Rows
 from nearkin.scale import Scale

@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Seque
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
-from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts, Rpc
+from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.asynchronous import AsyncNetwork
-from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
+from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import Rpc
 from nearkin.errors import NearkinError
-from nearkin.filters import Filter
 from nearkin.results import Rows
 
 P = ParamSpec("P")

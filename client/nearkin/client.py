@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
 from nearkin._operations import collections, evaluate, predict, rows, search
-from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts, Rpc
-from nearkin._threads import DaemonPool
+from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.blocking import Network, Transport
-from nearkin._transport.endpoint import DEFAULT_ADDRESS, Endpoint, Options
+from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import Rpc
+from nearkin.core.threads import DaemonPool
 from nearkin.errors import FailedPrecondition, NearkinError
-from nearkin.filters import Filter
 from nearkin.results import Rows
 
 P = ParamSpec("P")
@@ -136,7 +137,7 @@ def open(path: str | os.PathLike[str] | None = None) -> Client:
     Opening a directory twice in one process shares the engine.
     """
     try:
-        from nearkin_server.rpc.local import InProcess
+        from nearkin_server.transport.in_process import InProcess
     except ModuleNotFoundError as error:
         if error.name != "nearkin_server":
             raise

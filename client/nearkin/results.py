@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin import _wire as wire
-from nearkin._columns import ID, LABEL, Column, ColumnType, concatenate, gaps, join_columns
-from nearkin._schema import Dtype, IndexKind, Metric
+from nearkin.core import wire
+from nearkin.core.columns import ID, LABEL, Column, ColumnType, concatenate, join_columns, nulls
+from nearkin.core.schema import Dtype, IndexKind, Metric
 from nearkin.errors import FailedPrecondition
 from nearkin.scale import Scale
 from nearkin.v1.search_pb2 import Neighbors
@@ -116,7 +116,7 @@ class Hits:
 
     @cached_property
     def _labels(self) -> Column:
-        return self._columns.get(LABEL) or gaps(len(self._distances))
+        return self._columns.get(LABEL) or nulls(len(self._distances))
 
     @cached_property
     def _fields(self) -> list[str]:

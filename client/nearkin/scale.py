@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin._vectors import FLOAT64, Floats, as_matrix, checked_lengths
+from nearkin.core.vectors import FLOAT64, Floats, as_matrix, checked_lengths
 from nearkin.errors import InvalidArgument
 
 

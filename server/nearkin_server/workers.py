@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
-from nearkin._threads import DaemonPool
+from nearkin.core.threads import DaemonPool
 from nearkin.errors import DeadlineExceeded
 from nearkin_server import cgroups
 from nearkin_server.faiss_loader import faiss

@@ -8,12 +8,12 @@ import pytest
 import nearkin
 from nearkin import AlreadyExists, DataLoss, NearkinError
 from nearkin_server.cli.launch import ServerProcess
-from nearkin_server.engine import reads
-from nearkin_server.rpc import archive
+from nearkin_server.query import paging
+from nearkin_server.service import archive
 
 
 def test_a_restore_returns_rows_order_settings_and_aliases(run, monkeypatch, rng):
-    monkeypatch.setattr(reads, "PAGE_BYTES", 2000)
+    monkeypatch.setattr(paging, "PAGE_BYTES", 2000)
     vectors = rng.integers(3, size=(300, 2))
     with nearkin.open("data") as db:
         shop = db.create_collection("shop", 2, metric="l1", scale=nearkin.Scale.fit(vectors))

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 
 import nearkin
 from nearkin import FailedPrecondition, InvalidArgument
-from nearkin_server.tables import delimited, readers
+from nearkin_server.cli.tables import delimited, readers
 
 
 def csv(table, **options):

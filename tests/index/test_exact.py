@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nearkin._vectors import lengths
+from nearkin.core.vectors import lengths
 from nearkin_server.index.exact import Flat, KdTree
 from nearkin_server.index.vectors import Allowed, Queries, Vectors, smallest
 from tests import support

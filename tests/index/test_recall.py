@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 
-from nearkin._schema import Settings
-from nearkin._vectors import lengths
+from nearkin.core.schema import Settings
+from nearkin.core.vectors import lengths
 from nearkin_server import workers
 from nearkin_server.index.calibrated import Effort
 from nearkin_server.index.graphs import Symphony

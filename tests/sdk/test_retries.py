@@ -5,9 +5,9 @@ import uuid
 import pytest
 
 import nearkin
-from nearkin._operations.base import Rpc
+from nearkin.core.rpc import Rpc
 from nearkin.v1 import rows_pb2 as pb
-from nearkin_server.rpc import rows
+from nearkin_server.service.handlers import rows
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from pathlib import Path
 import pandas  # noqa: F401  Arrow would import it in each fork
 
 import nearkin
-import nearkin_server.rpc.local  # noqa: F401
+import nearkin_server.transport.in_process  # noqa: F401
 from nearkin_server import workers
 from nearkin_server.storage.database import Sqlite
 from tests.ledger import DIM, Ledger

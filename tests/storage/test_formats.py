@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import nearkin
-from nearkin._columns import as_ids
+from nearkin.core.columns import as_ids
 from nearkin.v1.rows_pb2 import DeleteRequest
-from nearkin_server.engine.check import check_directory
-from nearkin_server.engine.sharding import shard_of
-from nearkin_server.rpc import archive
-from nearkin_server.rpc.tokens import request_of
-from nearkin_server.storage.entries import Head
+from nearkin_server.cluster.sharding import shard_of
+from nearkin_server.collection.check import check_directory
+from nearkin_server.service import archive
+from nearkin_server.service.tokens import request_of
+from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.records import SegmentRecord
 
 SAMPLES = Path(__file__).parent / "format-1"
@@ -44,7 +44,7 @@ def test_a_kill_at_any_step_of_an_upgrade_loses_nothing(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", copy_and_sync)
-        patch.setattr("nearkin_server.engine.background.Background.add", lambda *_: None)
+        patch.setattr("nearkin_server.shard.optimizer.scheduler.Scheduler.add", lambda *_: None)
         nearkin.open(live).close()
     assert {(copy / "FORMAT").read_text() for copy in copies} == {"nearkin 1\n", "nearkin 2\n"}
     for copy in copies:
@@ -54,7 +54,7 @@ def test_a_kill_at_any_step_of_an_upgrade_loses_nothing(tmp_path, monkeypatch):
 def test_records_keep_their_stored_names():
     settings = {"dim": 1, "metric": "l1", "index": "ivf", "recall": 0.9, "dtype": "float64"}
     settings |= {"scale": ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"]], "shards": 2, "replicas": 3}
-    head = {
+    state = {
         "schema": {"settings": settings, "types": {"id": "int"}, "feature_names": ["x"]},
         "position": 4,
         "next_id": 5,
@@ -69,7 +69,7 @@ def test_records_keep_their_stored_names():
         "live": ["l", 4, "d"],
         "indexing": {"kind": "ivf", "reason": "why", "autotuned": True, "indexes": [index]},
     }
-    for kind, stored in (Head, head), (SegmentRecord, segment):
+    for kind, stored in (CollectionState, state), (SegmentRecord, segment):
         assert json.loads(json.dumps(kind.from_json(stored).to_json())) == stored
     assert request_of(DeleteRequest(request_id="a")).digest == "DeleteRequest05bdb7cc5fd0bb04"
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from nearkin import InvalidArgument
-from nearkin._columns import Column
-from nearkin._schema import Batch, Schema, Settings
+from nearkin.core.columns import Column
+from nearkin.core.schema import Batch, Schema, Settings
 from nearkin_server.storage.catalogue import Catalogue, Names
-from nearkin_server.storage.entries import Entry, Head
+from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.files import File
 from nearkin_server.storage.log import TABLES, Log, Manifest, Trimmed
 from nearkin_server.storage.records import SegmentRecord
@@ -24,15 +24,15 @@ def log(database):
     database.create_tables(TABLES)
     log = Log(database, "@one")
     with database.transaction("@one") as execute:
-        log.create(execute, Head(Schema(Settings(1))), shards=2)
+        log.create(execute, CollectionState(Schema(Settings(1))), shards=2)
     return log
 
 
-def next_entry(head):
-    head = replace(head, position=head.position + 1)
+def next_entry(state):
+    state = replace(state, position=state.position + 1)
     return Entry(
-        "delete", Batch({"id": Column("int", np.array([head.position]))}), head
-    ), head.position
+        "delete", Batch({"id": Column("int", np.array([state.position]))}), state
+    ), state.position
 
 
 def test_writers_take_turns_and_leave_no_gap(log):
@@ -44,14 +44,14 @@ def test_writers_take_turns_and_leave_no_gap(log):
 
 def test_a_request_is_applied_once_and_a_failed_one_not_at_all(log):
     with pytest.raises(ZeroDivisionError):
-        log.append(Request("a", "x"), lambda head: 1 / 0)
+        log.append(Request("a", "x"), lambda state: 1 / 0)
     assert [log.append(Request("a", "x"), next_entry)[1:] for _ in range(2)] == [(1, 1)] * 2
     with pytest.raises(InvalidArgument, match="different"):
         log.append(Request("a", "y"), next_entry)
 
 
 def test_a_manifest_replaces_only_its_forerunner_and_trims_what_all_shards_cover(log):
-    heads = [log.append(None, next_entry)[0].head for _ in range(3)]
+    heads = [log.append(None, next_entry)[0].state for _ in range(3)]
     assert log.replace_manifest(0, Manifest(heads[2], SEGMENTS, 1))
     assert not log.replace_manifest(0, Manifest(heads[2], [], 1))
     assert not log.replace_manifest(0, Manifest(heads[0], [], 2))

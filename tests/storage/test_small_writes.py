@@ -6,9 +6,9 @@ import pytest
 
 import nearkin
 from nearkin import col
-from nearkin._columns import as_column, cast_column
-from nearkin_server.engine.cells import Cells
-from nearkin_server.engine.column_files import ColumnFiles
+from nearkin.core.columns import as_column, cast_column
+from nearkin_server.segment.column_files import ColumnFiles
+from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.records import SegmentRecord
 
@@ -31,10 +31,10 @@ def sizes(path):
 
 @pytest.mark.parametrize("type", VALUES)
 def test_a_patched_column_matches_a_list_through_its_files(tmp_path, monkeypatch, type):
-    monkeypatch.setattr("nearkin_server.engine.cells._SMALL_LAYER_BYTES", 0)
-    monkeypatch.setattr("nearkin_server.engine.column_files._SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr("nearkin_server.segment.columns._SMALL_LAYER_BYTES", 0)
+    monkeypatch.setattr("nearkin_server.segment.column_files._SMALL_FILE_BYTES", 0)
     rng, size, store = np.random.default_rng(0), 2000, ColumnFiles(Files(tmp_path))
-    cells, model, deepest = Cells.of(pa.nulls(size)), [None] * size, 0
+    cells, model, deepest = StoredColumn.of(pa.nulls(size)), [None] * size, 0
     for step in range(150):
         rows = rng.choice(size, rng.choice([1, 3, 10, 60]), replace=False)
         values = [

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._operations.base import Handle, Operation, Rpc, integer, number, request_id, text
-from nearkin._schema import IndexKind, Metric, Schema
+from nearkin._operations.base import Handle, Operation
+from nearkin.core import limits, wire
+from nearkin.core.arguments import integer, number, text
+from nearkin.core.rpc import Rpc, request_id
+from nearkin.core.schema import IndexKind, Metric, Schema
 from nearkin.errors import DeadlineExceeded, InvalidArgument
 from nearkin.results import CollectionInfo
 from nearkin.scale import Scale

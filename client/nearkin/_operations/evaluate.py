@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._operations.base import Handle, Operation, Rpc, integer, number, request_id, text
-from nearkin.filters import Filter
+from nearkin._operations.base import Handle, Operation
+from nearkin.core import limits, wire
+from nearkin.core.arguments import integer, number, text
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import Rpc, request_id
 from nearkin.reports import Audit, Curve, Duplicates, Evaluation, Finding, SuspectLabels, Task
 from nearkin.v1 import evaluate_pb2 as pb
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._operations.base import Handle, Operation, integer, number, text
+from nearkin._operations.base import Handle, Operation
 from nearkin._operations.queries import ask, joined, set_scope
 from nearkin._operations.rows import ArrayLike
-from nearkin._vectors import as_matrix
-from nearkin.filters import Filter
+from nearkin.core import limits, wire
+from nearkin.core.arguments import integer, number, text
+from nearkin.core.expressions import Filter
+from nearkin.core.vectors import as_matrix
 from nearkin.results import Classification, Hits, Regression
 from nearkin.v1 import predict_pb2 as pb
 

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._columns import Column, as_ids, concatenate
-from nearkin._operations.base import REQUEST_BYTES, Operation, Rpc, number, split
+from nearkin._operations.base import Operation
 from nearkin._operations.collections import pin
-from nearkin._vectors import Matrix
+from nearkin.core import limits, wire
+from nearkin.core.arguments import number
+from nearkin.core.columns import Column, as_ids, concatenate
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import REQUEST_BYTES, Rpc, is_small, split
+from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
-from nearkin.filters import Filter
 from nearkin.v1 import data_pb2, search_pb2
 
 # Caps on one request, so that it is answered well inside a timeout and in bounded memory.
 _QUERIES = 16_384
 _NEIGHBORS = 500_000
-_SMALL_NEIGHBORS = 4096
 # Below this, a batch gains nothing from being sent in parts.
 _PART_BYTES = 4 << 20
 
@@ -89,10 +89,6 @@ def runs_of(
     """Cut queries of these sizes so that each request and each response is of modest size."""
     sizes = sizes + (exclusion.query_bytes() if exclusion else 0)
     return split(sizes, min(_QUERIES, _NEIGHBORS // k, most))
-
-
-def is_small(queries: int, k: int) -> bool:
-    return queries * k <= _SMALL_NEIGHBORS and queries <= 64
 
 
 def ask(

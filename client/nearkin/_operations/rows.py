@@ -6,15 +6,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._columns import ID, LABEL, Column, as_column, as_ids, concatenate, gaps
-from nearkin._operations.base import Handle, Operation, Rpc, integer, request_id, split, text
+from nearkin._operations.base import Handle, Operation
 from nearkin._operations.collections import pin
-from nearkin._schema import Batch, check_field_name, describe
-from nearkin._vectors import as_matrix
+from nearkin.core import limits, wire
+from nearkin.core.arguments import integer, text
+from nearkin.core.columns import ID, LABEL, Column, as_column, as_ids, concatenate, nulls
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import Rpc, request_id, split
+from nearkin.core.schema import Batch, check_field_name, describe
+from nearkin.core.vectors import as_matrix
 from nearkin.errors import InvalidArgument, NearkinError
-from nearkin.filters import Filter
 from nearkin.results import Rows
 from nearkin.v1 import rows_pb2 as pb
 
@@ -149,7 +150,7 @@ def _rows(pages: list[Batch]) -> Rows:
     assert rows.matrix
     columns, vectors = dict(rows.columns), rows.matrix.values
     ids = columns.pop(ID).values
-    labels = (columns.pop(LABEL, None) or gaps(len(ids))).to_array()
+    labels = (columns.pop(LABEL, None) or nulls(len(ids))).to_array()
     return Rows(ids, vectors, labels, {name: cells.to_array() for name, cells in columns.items()})
 
 

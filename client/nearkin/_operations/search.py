@@ -5,24 +5,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from nearkin import _limits as limits
-from nearkin import _wire as wire
-from nearkin._columns import as_column, as_ids
-from nearkin._operations.base import Handle, Operation, Rpc, integer, number, text
+from nearkin._operations.base import Handle, Operation
 from nearkin._operations.collections import catalogue
-from nearkin._operations.queries import (
-    Exclusion,
-    ask,
-    copy_of,
-    field_names,
-    is_small,
-    runs_of,
-    set_scope,
-)
+from nearkin._operations.queries import Exclusion, ask, copy_of, field_names, runs_of, set_scope
 from nearkin._operations.rows import ArrayLike, Missing
-from nearkin._vectors import as_matrix, untensored
+from nearkin.core import limits, wire
+from nearkin.core.arguments import integer, number, text
+from nearkin.core.columns import as_column, as_ids
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import Rpc, is_small
+from nearkin.core.vectors import as_matrix, untensored
 from nearkin.errors import InvalidArgument
-from nearkin.filters import Filter
 from nearkin.results import Hits
 from nearkin.v1 import search_pb2 as pb
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import grpc
 
-from nearkin._operations.base import Rpc
 from nearkin._transport import common
 from nearkin._transport.common import Mailbox
-from nearkin._transport.endpoint import Endpoint
 from nearkin._transport.retries import Attempts, Failover
+from nearkin.core.endpoint import Endpoint
+from nearkin.core.rpc import Rpc, path
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 
 Outcome = asyncio.Future[bytes]
@@ -29,7 +29,7 @@ class _Stream:
     def __init__(self, channel: Any, endpoint: Endpoint) -> None:
         self.mailbox = Mailbox[Outcome]()
         self._loop = asyncio.get_running_loop()
-        self._call: Any = channel.stream_stream(common.path("Exchange"))(metadata=endpoint.metadata)
+        self._call: Any = channel.stream_stream(path("Exchange"))(metadata=endpoint.metadata)
         self._wake = asyncio.Event()
         # One timer, for the earliest deadline, costs less than one for each call.
         self._timer: asyncio.TimerHandle | None = None
@@ -146,7 +146,7 @@ class _Link:
         await self.channel.close(None)
 
     async def _unary(self, method: str, request: bytes, deadline: float) -> bytes:
-        unary: Any = self.channel.unary_unary(common.path(method))
+        unary: Any = self.channel.unary_unary(path(method))
         try:
             async with asyncio.timeout(deadline - time.monotonic()), self._turns:
                 timeout, metadata = deadline - time.monotonic(), self._endpoint.metadata

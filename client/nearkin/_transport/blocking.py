@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 import grpc
 
-from nearkin._operations.base import Rpc
 from nearkin._transport import common
 from nearkin._transport.common import Mailbox
-from nearkin._transport.endpoint import Endpoint
 from nearkin._transport.retries import Attempts, Failover
+from nearkin.core.endpoint import Endpoint
+from nearkin.core.rpc import Rpc, path
 from nearkin.errors import NearkinError, Unavailable
 from nearkin.v1.collections_pb2 import ListCollectionsRequest
 
@@ -41,7 +41,7 @@ class _Stream:
         self._lock = threading.Lock()
         self._wake = SimpleQueue[None]()
         # Delivering from the deserialiser, on grpcio's own thread, spares each call a thread hop.
-        exchange: Any = channel.stream_stream(common.path("Exchange"), None, self._deliver)
+        exchange: Any = channel.stream_stream(path("Exchange"), None, self._deliver)
         responses = exchange(self._messages(), metadata=endpoint.metadata)
         reader = threading.Thread(target=self._read, args=[responses], daemon=True)
         reader.start()
@@ -134,7 +134,7 @@ class Link:
                     id = stream.post(rpc.method, request, deadline, outcome)
                 return stream.wait(id, deadline, outcome)
             with _connecting:
-                unary: Any = self._open_channel().unary_unary(common.path(rpc.method))
+                unary: Any = self._open_channel().unary_unary(path(rpc.method))
                 _calling.add(threading.get_ident())
             response: bytes = unary(request, deadline - time.monotonic(), self._endpoint.metadata)
             return response
@@ -149,7 +149,7 @@ class Link:
 
     def stream(self, rpc: Rpc) -> Iterator[bytes]:
         with _connecting:
-            method: Any = self._open_channel().unary_stream(common.path(rpc.method))
+            method: Any = self._open_channel().unary_stream(path(rpc.method))
         try:
             yield from method(rpc.request.SerializeToString(), metadata=self._endpoint.metadata)
         except grpc.RpcError as error:

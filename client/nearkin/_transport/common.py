@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
-from nearkin._operations.base import Rpc
+from nearkin.core.rpc import SERVICE, Rpc
 from nearkin.errors import (
     DeadlineExceeded,
     NearkinError,
@@ -18,7 +18,6 @@ from nearkin.errors import (
 )
 from nearkin.v1 import service_pb2 as pb
 
-SERVICE = pb.DESCRIPTOR.services_by_name["NearkinService"]
 RESPONSES: dict[str, Any] = {m.name: GetMessageClass(m.output_type) for m in SERVICE.methods}
 
 #: A larger request would hold up the others on the stream.
@@ -29,10 +28,6 @@ STREAM_SECONDS = 60.0
 STREAM_TOTAL_BYTES = 1_000_000
 #: The seconds between attempts at a call; see `retries`.
 RETRY_PAUSES = (0.02, 0.1, 0.2, 0.4, 0.8, 1.6)
-
-
-def path(method: str) -> str:
-    return f"/{SERVICE.full_name}/{method}"
 
 
 def is_streamed(rpc: Rpc, request: bytes) -> bool:

@@ -7,9 +7,9 @@ Each transport runs the same loop: send to `attempts.address()`, and after an er
 import random
 import time
 
-from nearkin._operations.base import Rpc
 from nearkin._transport import common
-from nearkin._transport.endpoint import Endpoint
+from nearkin.core.endpoint import Endpoint
+from nearkin.core.rpc import Rpc
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 
 

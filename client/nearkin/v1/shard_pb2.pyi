@@ -74,7 +74,7 @@ class ReadShardRequest(google.protobuf.message.Message):
     COLLECTION_FIELD_NUMBER: builtins.int
     SHARD_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
-    LASTING_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
     READ_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
     HAVING_FIELD_NUMBER: builtins.int
@@ -95,7 +95,7 @@ class ReadShardRequest(google.protobuf.message.Message):
     """The number of the shard."""
     position: builtins.int
     """The position."""
-    lasting: builtins.bool
+    pinned: builtins.bool
     """Keep the shard at this position for some minutes, since more reads will follow."""
     read: Global___ShardRead.ValueType
     """What to read."""
@@ -139,7 +139,7 @@ class ReadShardRequest(google.protobuf.message.Message):
         collection: builtins.str = ...,
         shard: builtins.int = ...,
         position: builtins.int = ...,
-        lasting: builtins.bool = ...,
+        pinned: builtins.bool = ...,
         read: Global___ShardRead.ValueType = ...,
         where: nearkin.v1.filter_pb2.Filter | None = ...,
         having: builtins.str | None = ...,
@@ -156,7 +156,7 @@ class ReadShardRequest(google.protobuf.message.Message):
         until: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "until", b"until", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "call", b"call", "collection", b"collection", "column", b"column", "dropped", b"dropped", "having", b"having", "ids", b"ids", "lasting", b"lasting", "limit", b"limit", "names", b"names", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "call", b"call", "collection", b"collection", "column", b"column", "dropped", b"dropped", "having", b"having", "ids", b"ids", "limit", b"limit", "names", b"names", "pinned", b"pinned", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_having", b"_having"]) -> typing.Literal["having"] | None: ...
     @typing.overload
@@ -234,7 +234,7 @@ class ReadShardResponse(google.protobuf.message.Message):
 Global___ReadShardResponse: typing_extensions.TypeAlias = ReadShardResponse
 
 @typing.final
-class TendShardRequest(google.protobuf.message.Message):
+class MaintainShardRequest(google.protobuf.message.Message):
     """Waits for background work on one replica of a shard."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -269,10 +269,10 @@ class TendShardRequest(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["collection", b"collection", "optimize", b"optimize", "position", b"position", "seconds", b"seconds", "shard", b"shard", "start", b"start"]) -> None: ...
 
-Global___TendShardRequest: typing_extensions.TypeAlias = TendShardRequest
+Global___MaintainShardRequest: typing_extensions.TypeAlias = MaintainShardRequest
 
 @typing.final
-class TendShardResponse(google.protobuf.message.Message):
+class MaintainShardResponse(google.protobuf.message.Message):
     """How the wait ended."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -287,4 +287,4 @@ class TendShardResponse(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["done", b"done"]) -> None: ...
 
-Global___TendShardResponse: typing_extensions.TypeAlias = TendShardResponse
+Global___MaintainShardResponse: typing_extensions.TypeAlias = MaintainShardResponse

@@ -11,17 +11,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 import nearkin
-from nearkin._columns import ID, ColumnType
-from nearkin._limits import quoted
-from nearkin._vectors import Floats, Matrix
+from nearkin.core.columns import ID, ColumnType
+from nearkin.core.limits import quoted
+from nearkin.core.vectors import Floats, Matrix
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.importing import in_file, schema_of
 from nearkin_server.cli.output import Output
+from nearkin_server.cli.tables import layout, writers
+from nearkin_server.cli.tables.convert import Converter
+from nearkin_server.cli.tables.readers import open_table
+from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.storage.arrow import ARROW_TYPES
-from nearkin_server.tables import layout, writers
-from nearkin_server.tables.convert import Converter
-from nearkin_server.tables.readers import open_table
-from nearkin_server.tables.survey import Survey
 
 #: Columns of one length, by name.
 Answers = dict[str, Any]

@@ -22,7 +22,7 @@ def backup(
     force: Force = False,
 ) -> None:
     """Copy collections and their aliases to a file, while the server goes on working."""
-    from nearkin_server.rpc import archive
+    from nearkin_server.service import archive
 
     check_new(file, force)
     parts = archive.fetch(session.db, collections or [])
@@ -39,7 +39,7 @@ def restore(
     replicas: Annotated[int | None, typer.Option(min=1, help="On a cluster.")] = None,
 ) -> None:
     """Verify a backup, and load it. Its collections appear together, and replace nothing."""
-    from nearkin_server.rpc import archive
+    from nearkin_server.service import archive
 
     session.creates = True
     with session.out.working("Verifying"):
@@ -74,7 +74,7 @@ def check(
     json: Json = False,
 ) -> None:
     """Verify every checksum in a data directory. The exit status is 1 if data is damaged."""
-    from nearkin_server.engine.check import check_directory
+    from nearkin_server.collection.check import check_directory
 
     out = Output(json)
     with out.working("Checking"):

@@ -49,7 +49,7 @@ def up(
     """Start the nodes. They serve every collection that the database and the store hold."""
     from nearkin_server.cluster import control
     from nearkin_server.cluster.node import Plan
-    from nearkin_server.rpc.access import Listener
+    from nearkin_server.service.access import Listener
 
     cert, key, client_ca, ca, cache = (
         path and path.absolute() for path in (tls_cert, tls_key, tls_client_ca, tls_ca, cache)

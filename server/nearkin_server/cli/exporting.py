@@ -8,12 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 import nearkin
-from nearkin._columns import ID, LABEL
+from nearkin.core.columns import ID, LABEL
 from nearkin.errors import FailedPrecondition
 from nearkin_server.cli.output import Output
+from nearkin_server.cli.tables import writers
+from nearkin_server.cli.tables.readers import as_arrow
 from nearkin_server.storage.arrow import ARROW_TYPES
-from nearkin_server.tables import writers
-from nearkin_server.tables.readers import as_arrow
 
 
 def export_rows(

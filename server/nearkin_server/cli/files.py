@@ -52,8 +52,8 @@ def import_file(
 ) -> None:
     """Load a file into a collection. All of it is checked before any of it is stored."""
     from nearkin_server.cli.importing import Import
-    from nearkin_server.tables.layout import Wishes
-    from nearkin_server.tables.readers import open_table
+    from nearkin_server.cli.tables.layout import Wishes
+    from nearkin_server.cli.tables.readers import open_table
 
     session.creates = True
     table = open_table(file, header)

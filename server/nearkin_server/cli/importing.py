@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 import nearkin
-from nearkin._columns import ID, LABEL, Column
-from nearkin._limits import quoted
-from nearkin._schema import Batch, Schema, Settings
-from nearkin._vectors import Floats, Matrix
+from nearkin.core.columns import ID, LABEL, Column
+from nearkin.core.limits import quoted
+from nearkin.core.schema import Batch, Schema, Settings
+from nearkin.core.vectors import Floats, Matrix
 from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, NotFound
 from nearkin_server.cli.output import Output
-from nearkin_server.tables import layout as layouts
-from nearkin_server.tables.convert import Converter, needs_float64
-from nearkin_server.tables.layout import Wishes, listed
-from nearkin_server.tables.survey import Survey
-from nearkin_server.tables.table import Page, Table, bad_cell
+from nearkin_server.cli.tables import layout as layouts
+from nearkin_server.cli.tables.convert import Converter, needs_float64
+from nearkin_server.cli.tables.layout import Wishes, listed
+from nearkin_server.cli.tables.survey import Survey
+from nearkin_server.cli.tables.table import Page, Table, bad_cell
 
 
 class Import:

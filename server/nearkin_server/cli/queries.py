@@ -142,7 +142,7 @@ def predictor(task: Literal["classify", "regress"]) -> Any:
         output: OutputFile = None,
         force: Force = False,
     ) -> None:
-        from nearkin._columns import objects
+        from nearkin.core.columns import objects
         from nearkin_server.cli import asking
 
         check_new(output, force)

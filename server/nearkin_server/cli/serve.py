@@ -72,11 +72,11 @@ def serve(
     import uvloop
 
     from nearkin_server import logs
-    from nearkin_server.engine.local import LocalEngine
-    from nearkin_server.engine.memory import MemoryBudget
-    from nearkin_server.rpc.access import Listener
-    from nearkin_server.rpc.monitoring import Monitor
-    from nearkin_server.rpc.server import serve_until_signalled
+    from nearkin_server.collection.local import LocalEngine
+    from nearkin_server.memory import MemoryBudget
+    from nearkin_server.service.access import Listener
+    from nearkin_server.service.monitoring import Monitor
+    from nearkin_server.transport.server import serve_until_signalled
 
     logs.configure(log_format == "json")
     listener = Listener(

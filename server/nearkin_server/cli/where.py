@@ -5,9 +5,9 @@ import operator
 from functools import reduce
 from typing import Any
 
-from nearkin import _limits as limits
+from nearkin.core import limits
+from nearkin.core.expressions import Field, Filter, col
 from nearkin.errors import InvalidArgument
-from nearkin.filters import Field, Filter, col
 
 # Each comparison, and the one to use if the field is on its right.
 _COMPARISONS: dict[type, tuple[Any, Any]] = {

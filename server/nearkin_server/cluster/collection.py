@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from nearkin.errors import DataLoss, ResourceExhausted, Unavailable
 from nearkin_server import workers
 from nearkin_server.cluster.members import Members
-from nearkin_server.engine.collection import Collection, Prepare
-from nearkin_server.engine.replica import Replica
-from nearkin_server.engine.sharding import Shards
-from nearkin_server.engine.source import Classes, Outdated, Source
-from nearkin_server.engine.status import Status, combined
-from nearkin_server.rpc.shards import RemoteShard
-from nearkin_server.storage.entries import Head
+from nearkin_server.cluster.remote_shard import RemoteShard
+from nearkin_server.cluster.replica import Replica
+from nearkin_server.cluster.sharding import Shards
+from nearkin_server.collection.collection import Collection, Prepare
+from nearkin_server.collection.status import Status, combined
+from nearkin_server.shard.protocol import Classes, Outdated, Reader
+from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.log import Log
 from nearkin_server.storage.requests import Request
 
@@ -33,49 +33,51 @@ class ClusterCollection(Collection):
         pool: ThreadPoolExecutor,
     ) -> None:
         super().__init__(name, uid)
-        self.log, self.settings = log, log.head().schema.settings
+        self.log, self.settings = log, log.state().schema.settings
         self._members, self._replica, self._pool = members, replica, pool
         self._classes: dict[str, tuple[int, Classes]] = {}
 
     def holders(self, shard: int) -> list[int]:
         return self._members.holders(self.uid, shard, self.settings.replicas)
 
-    def source(self, lasting: bool = False) -> Source:
+    def reader(self, pinned: bool = False) -> Reader:
         """Asking for the head each time is what lets any node see every acknowledged write."""
-        return self._source(self.log.head(), lasting)
+        return self._reader(self.log.state(), pinned)
 
     def write(self, request: Request | None, prepare: Prepare) -> Any:
-        return self.log.append(request, lambda head: prepare(self._source(head, False)))[1]
+        return self.log.append(request, lambda state: prepare(self._reader(state, False)))[1]
 
     def status(self) -> Status:
-        head = self.log.head()
+        state = self.log.state()
 
         def of(shard: int, node: int) -> Status:
             if node != self._members.own:
-                return self._remote(shard, node, head).status()
-            return self._replica(shard).status(head.position)
+                return self._remote(shard, node, state).status()
+            return self._replica(shard).status(state.position)
 
         return combined(self._on_each(range(self.settings.shards), of))
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
-        return self._tend(replace(self.log.head(), position=position), False, False, seconds)
+        return self._maintain(replace(self.log.state(), position=position), False, False, seconds)
 
     def optimize(self, start: bool, seconds: float) -> bool:
-        return self._tend(self.log.head(), True, start, seconds)
+        return self._maintain(self.log.state(), True, start, seconds)
 
-    def _source(self, head: Head, lasting: bool) -> Source:
-        def scatter(shards: Sequence[int], read: Callable[[int, Source], T]) -> list[T]:
+    def _reader(self, state: CollectionState, pinned: bool) -> Reader:
+        def scatter(shards: Sequence[int], read: Callable[[int, Reader], T]) -> list[T]:
             def on(shard: int, node: int) -> T:
                 if node == self._members.own:
-                    return read(shard, self._replica(shard).at(head.position, lasting))
-                return read(shard, self._remote(shard, node, head, lasting))
+                    return read(shard, self._replica(shard).at(state.position, pinned))
+                return read(shard, self._remote(shard, node, state, pinned))
 
-            return self._on_each(shards, on, steady=lasting)
+            return self._on_each(shards, on, steady=pinned)
 
-        return Shards(head, scatter, self._classes)
+        return Shards(state, scatter, self._classes)
 
-    def _remote(self, shard: int, node: int, head: Head, lasting: bool = False) -> RemoteShard:
-        return RemoteShard(partial(self._members.call, node), self.uid, shard, head, lasting)
+    def _remote(
+        self, shard: int, node: int, state: CollectionState, pinned: bool = False
+    ) -> RemoteShard:
+        return RemoteShard(partial(self._members.call, node), self.uid, shard, state, pinned)
 
     def _on_each(
         self, shards: Sequence[int], work: Callable[[int, int], T], steady: bool = False
@@ -109,14 +111,17 @@ class ClusterCollection(Collection):
             raise failure
         raise Outdated(f"no replica of shard {shard} of {self.name!r} can answer: {failure}")
 
-    def _tend(self, head: Head, optimize: bool, start: bool, seconds: float) -> bool:
+    def _maintain(
+        self, state: CollectionState, optimize: bool, start: bool, seconds: float
+    ) -> bool:
         """Whether every living replica is done. Leaders are asked first."""
 
         def on_shard(shard: int) -> bool:
             if not (nodes := self._members.living(self.holders(shard))):
                 raise Unavailable(f"no replica of shard {shard} of {self.name!r} is alive")
             return all(
-                self._remote(shard, node, head).tend(optimize, start, seconds) for node in nodes
+                self._remote(shard, node, state).maintain(optimize, start, seconds)
+                for node in nodes
             )
 
         return all(list(self._pool.map(on_shard, range(self.settings.shards))))

@@ -14,15 +14,15 @@ from nearkin_server import workers
 from nearkin_server.cluster.collection import ClusterCollection
 from nearkin_server.cluster.members import Members
 from nearkin_server.cluster.postgres import TAKE_LOCK
-from nearkin_server.engine.background import Background
-from nearkin_server.engine.engine import Engine
-from nearkin_server.engine.memory import MemoryBudget, release_freed
-from nearkin_server.engine.replica import Replica
+from nearkin_server.cluster.replica import Replica
+from nearkin_server.cluster.shared_store import SharedFiles, Store
+from nearkin_server.collection.engine import Engine
+from nearkin_server.memory import MemoryBudget, release_freed
+from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Database, Execute
-from nearkin_server.storage.entries import Head
+from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.log import Log, latest_states
-from nearkin_server.storage.shared import SharedFiles, Store
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class ClusterEngine(Engine):
     ) -> None:
         super().__init__(Catalogue(database), memory)
         self._database, self._store, self._cache, self._members = database, store, cache, members
-        self._background = Background(memory.spare)
+        self._scheduler = Scheduler(memory.spare)
         self._pool = ThreadPoolExecutor(128, "nearkin-scatter")
         self._collections: dict[str, ClusterCollection] = {}
         self._replicas: dict[tuple[str, int], Replica] = {}
@@ -74,7 +74,7 @@ class ClusterEngine(Engine):
                     collection.log,
                     SharedFiles(self._cache / folder, self._store, folder),
                     shard,
-                    self._background,
+                    self._scheduler,
                     lambda: members.living(holders)[:1] == [members.own],
                 )
             return self._replicas[uid, shard]
@@ -84,15 +84,15 @@ class ClusterEngine(Engine):
         self._follower.join()
         for replica in self._replicas.values():
             replica.close()
-        self._background.close()
+        self._scheduler.close()
 
-    def _lay_out(self, name: str, uid: str, head: Head, execute: Execute) -> None:
-        settings, nodes = head.schema.settings, self._members.size
+    def _lay_out(self, name: str, uid: str, state: CollectionState, execute: Execute) -> None:
+        settings, nodes = state.schema.settings, self._members.size
         if settings.replicas > nodes:
             raise FailedPrecondition(
                 f"{settings.replicas} replicas need as many nodes, not {nodes}"
             )
-        Log(self._database, uid).create(execute, head, settings.shards)
+        Log(self._database, uid).create(execute, state, settings.shards)
 
     def _remove(self, names: Names, name: str, execute: Execute) -> Names:
         execute(TAKE_LOCK, names.uids[name])

@@ -11,16 +11,16 @@ from contextlib import contextmanager
 from random import random
 from typing import Any, NamedTuple
 
-from nearkin._operations.base import Rpc
 from nearkin._transport.blocking import Link
-from nearkin._transport.endpoint import Endpoint
+from nearkin.core.endpoint import Endpoint
+from nearkin.core.rpc import Rpc
 from nearkin.errors import FailedPrecondition, Unavailable
 from nearkin_server.cluster.postgres import Postgres
+from nearkin_server.cluster.shared_store import Store
 from nearkin_server.storage import log
 from nearkin_server.storage.catalogue import Catalogue
 from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import FORMAT
-from nearkin_server.storage.shared import Store
 
 logger = logging.getLogger(__name__)
 

@@ -15,17 +15,17 @@ import filelock
 import ray
 import uvloop
 
-from nearkin._transport.endpoint import Endpoint
+from nearkin.core.endpoint import Endpoint
 from nearkin.errors import InvalidArgument
 from nearkin_server import logs
 from nearkin_server.cluster.engine import ClusterEngine
 from nearkin_server.cluster.members import Members, open_store
 from nearkin_server.cluster.postgres import Postgres
-from nearkin_server.engine.memory import MemoryBudget
-from nearkin_server.rpc.access import Listener
-from nearkin_server.rpc.monitoring import Monitor
-from nearkin_server.rpc.server import serving, tune_process
+from nearkin_server.memory import MemoryBudget
+from nearkin_server.service.access import Listener
+from nearkin_server.service.monitoring import Monitor
 from nearkin_server.storage.files import make_directory
+from nearkin_server.transport.server import serving, tune_process
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._schema import Metric, Settings
-from nearkin._vectors import Floats, checked_lengths, lengths
+from nearkin.core.schema import Metric, Settings
+from nearkin.core.vectors import Floats, checked_lengths, lengths
 from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
-from nearkin_server.index.frame import Frame
 from nearkin_server.index.searcher import Goal
+from nearkin_server.index.transform import IndexTransform
 from nearkin_server.index.tuning.choice import Choice, choose_quickly, least_indexed_rows
 from nearkin_server.index.vectors import Allowed, Doubles, Ints, Queries, Vectors
 
@@ -50,7 +50,9 @@ class Finder:
     def __setstate__(self, state: Any) -> None:
         rows, metric, recall, kind, parts = state
         vectors = Vectors(rows, lengths(rows), metric)
-        indexes = [CalibratedIndex.from_arrays(own, Frame(vectors), rest) for own, rest in parts]
+        indexes = [
+            CalibratedIndex.from_arrays(own, IndexTransform(vectors), rest) for own, rest in parts
+        ]
         self._adopt(vectors, Choice(kind, "", indexes), recall)
 
     def _adopt(self, vectors: Vectors, choice: Choice, recall: float) -> None:

@@ -14,8 +14,8 @@ from sklearn.utils import check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from nearkin._schema import Metric
-from nearkin._vectors import lengths
+from nearkin.core.schema import Metric
+from nearkin.core.vectors import lengths
 from nearkin_server.estimators.finder import Finder
 from nearkin_server.index.vectors import Doubles, Ints, same_point
 from nearkin_server.predict import evaluation, votes
@@ -181,7 +181,7 @@ class _KNeighbors(MultiOutputMixin, BaseEstimator, ABC):  # type: ignore[misc]
             is_self = found.values == sample[some, None]
             return Candidates(found, is_self, is_self | same_point(found.distances, metric))
 
-        distances, rows = leave_out(search, queries, evaluation.LARGEST_K).strangers
+        distances, rows = leave_out(search, queries, evaluation.LARGEST_K).non_duplicates
         if not rows.size:
             return 1
         weights = self._weigh(distances)

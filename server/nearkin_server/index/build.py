@@ -15,13 +15,13 @@ from typing import NamedTuple
 import faiss
 import numpy as np
 
-from nearkin._schema import Settings
-from nearkin._vectors import Floats, lengths
+from nearkin.core.schema import Settings
+from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
-from nearkin_server.index.frame import Frame
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Searcher
+from nearkin_server.index.transform import IndexTransform
 from nearkin_server.index.tuning.choice import KINDS, Choice, autotune, choose_quickly
 from nearkin_server.index.vectors import Vectors
 
@@ -116,11 +116,11 @@ def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool]) -> Built:
 
 
 def load(built: Built, vectors: Vectors) -> Searcher:
-    frame, indexes = Frame(vectors), []
+    transform, indexes = IndexTransform(vectors), []
     for kind, index_path, tuning_path in built.files:
         with np.load(tuning_path, allow_pickle=False) as arrays:
             index = KINDS[kind].load(Path(index_path))
-            indexes.append(CalibratedIndex.from_arrays(index, frame, arrays))
+            indexes.append(CalibratedIndex.from_arrays(index, transform, arrays))
     return Choice(built.kind, built.reason, indexes).searcher(vectors)
 
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from nearkin_server import workers
 from nearkin_server.index.copies import Copies
-from nearkin_server.index.frame import Frame
 from nearkin_server.index.kinds import EFFORT_GRID, Index
+from nearkin_server.index.transform import IndexTransform
 from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries
 from nearkin_server.lazy import cached_property
 
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
     """
 
     families: NDArray[np.uint8]
-    #: How far each query is from the centre of the rows; see `Frame.offsets`.
+    #: How far each query is from the centre of the rows; see `IndexTransform.offsets`.
     offsets: Doubles
     #: The distance of the true neighbour at each of `KEPT_RANKS`, and of the last one.
     distances: Doubles
@@ -71,7 +71,7 @@ class CalibratedIndex:
     """
 
     index: Index
-    frame: Frame
+    transform: IndexTransform
     #: The row at each position of the index, then -1 for padding to read.
     rows: Ints
     #: For each row, the first that equals it; None if the index holds every row.
@@ -98,14 +98,14 @@ class CalibratedIndex:
         return arrays
 
     @classmethod
-    def from_arrays(cls, index: Index, frame: Frame, arrays: Any) -> "CalibratedIndex":
+    def from_arrays(cls, index: Index, transform: IndexTransform, arrays: Any) -> "CalibratedIndex":
         samples = [
             Sample(*(arrays[f"{number}.{name}"] for name in Sample._fields))
             for number in range(int(arrays["samples"]))
         ]
         rows, originals = arrays["rows"], arrays.get("originals")
         correction, outliers = arrays["cost_correction"], arrays["outliers"]
-        return cls(index, frame, rows, originals, samples, correction, outliers)
+        return cls(index, transform, rows, originals, samples, correction, outliers)
 
     def save(self, index_path: Path, tuning_path: Path) -> None:
         self.index.save(index_path)
@@ -118,7 +118,7 @@ class CalibratedIndex:
 
     def seconds(self, k: int, depth: Any, width: Any) -> Any:
         """What one query costs, with the scoring of its candidates, for numbers or arrays."""
-        modelled = self.index.seconds(depth, width) + depth * self.frame.vectors.pair_seconds
+        modelled = self.index.seconds(depth, width) + depth * self.transform.vectors.pair_seconds
         return modelled * np.interp(math.log(k), np.log(TIMED_K), self.cost_correction)
 
     def nearest(
@@ -135,7 +135,7 @@ class CalibratedIndex:
 
         def search(chunk: slice) -> Found:
             some = queries if chunk.stop - chunk.start == queries.size else queries.take(chunk)
-            rows = self.rows.take(self.index.search(self.frame.queries(some), depth, width))
+            rows = self.rows.take(self.index.search(self.transform.queries(some), depth, width))
             if len(outliers):
                 rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
             if mask is not None:
@@ -144,7 +144,7 @@ class CalibratedIndex:
                     first = passes[:, len(outliers) : len(outliers) + trusted]
                     passes &= (np.count_nonzero(first, axis=1) >= k)[:, None]
                 rows = np.where(passes, rows, -1)
-            found = self.frame.vectors.nearest_of(some, rows, k)
+            found = self.transform.vectors.nearest_of(some, rows, k)
             return copies.expand(found) if copies else found
 
         most = _CANDIDATES_AT_ONCE // depth + 1

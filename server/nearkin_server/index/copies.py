@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearkin._vectors import extremes
+from nearkin.core.vectors import extremes
 from nearkin_server import workers
 from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Mask, Vectors, smallest
 

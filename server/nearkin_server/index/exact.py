@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import faiss
 import numpy as np
 
-from nearkin._vectors import FLOAT64, Floats, lengths
+from nearkin.core.vectors import FLOAT64, Floats, lengths
 from nearkin_server import workers
-from nearkin_server.index.frame import UNIT_TOLERANCE, Frame
 from nearkin_server.index.kinds import FAISS_METRICS
+from nearkin_server.index.transform import UNIT_TOLERANCE, IndexTransform
 from nearkin_server.index.vectors import (
     FINE_COSINE,
     Allowed,
@@ -130,25 +130,25 @@ class Flat(Exact):
         )
 
     @cached_property
-    def frame(self) -> Frame:
+    def transform(self) -> IndexTransform:
         workers.expect(5e-4 + self.vectors.dim * 1e-5)
-        return Frame(self.vectors)
+        return IndexTransform(self.vectors)
 
     @cached_property
     def _whole(self) -> tuple[Singles, Singles] | None:
-        if not (self.frame.is_identity or self._keep_copy):
+        if not (self.transform.is_identity or self._keep_copy):
             return None
         workers.expect(self.vectors.values.size * 2e-9)
         return self._block(slice(None))
 
     def _block(self, rows: slice | Ints) -> tuple[Singles, Singles]:
         """Rows in the frame, and the term that each adds to its score."""
-        frame = self.frame
-        block = frame.rows(rows)
+        transform = self.transform
+        block = transform.rows(rows)
         if self.vectors.metric == "dot":
             # With all terms equal, the least |q|² + term - 2qx is the greatest product.
-            return block, np.full(len(block), frame.radius**2, np.float32)
-        sizes = self.vectors.lengths[rows] if frame.is_identity else lengths(block)
+            return block, np.full(len(block), transform.radius**2, np.float32)
+        sizes = self.vectors.lengths[rows] if transform.is_identity else lengths(block)
         return block, np.square(sizes).astype(np.float32)
 
     def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
@@ -156,7 +156,7 @@ class Flat(Exact):
         return allowed.count * (reading + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
-        mapped, whole = self.frame.queries(queries), self._whole
+        mapped, whole = self.transform.queries(queries), self._whole
         if whole and allowed.mask is None and mapped.size <= _DIRECT_NUMBERS:
             scores, rows = self._direct(mapped, whole[0], width)
         elif whole and allowed.mask is None:
@@ -180,7 +180,7 @@ class Flat(Exact):
         """As `_kernel`, row by row. For a few short queries that beats a product of matrices."""
         scores, rows = faiss.knn(queries, block, width, FAISS_METRICS[self.vectors.metric])
         if self.vectors.metric == "dot":
-            scores = 2 * (self.frame.radius**2 - scores)
+            scores = 2 * (self.transform.radius**2 - scores)
         return scores, rows
 
     def _kernel(
@@ -201,12 +201,12 @@ class Flat(Exact):
 
     def _floor(self, last: Doubles, mapped: Singles, queries: Queries) -> Doubles:
         """The least true distance of a row that scored no better than the last one proposed."""
-        frame, metric, error = self.frame, self.vectors.metric, self._error
+        transform, metric, error = self.transform, self.vectors.metric, self._error
         floor: Doubles
         if metric == "dot":
-            square = frame.radius**2
-            floor = (last - 2 * square - 6 * error * square) / (2 * frame.radius)
-            return np.asarray(np.ldexp(floor, -frame.exponent) * queries.lengths)
+            square = transform.radius**2
+            floor = (last - 2 * square - 6 * error * square) / (2 * transform.radius)
+            return np.asarray(np.ldexp(floor, -transform.exponent) * queries.lengths)
         # A row that could matter is no farther from the origin than the query plus `last`.
         if metric == "l1":
             floor = last - error * (2 * np.abs(mapped).sum(axis=1, dtype=FLOAT64) + last) - 1e-36
@@ -214,8 +214,8 @@ class Flat(Exact):
             rounding = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
             floor = np.sqrt(np.maximum(last - rounding, 0))
         if metric == "cosine":
-            return _cosine_floor(floor, 2 * UNIT_TOLERANCE if frame.centre is None else 1e-13)
-        return np.asarray(np.ldexp(floor, -frame.exponent))
+            return _cosine_floor(floor, 2 * UNIT_TOLERANCE if transform.centre is None else 1e-13)
+        return np.asarray(np.ldexp(floor, -transform.exponent))
 
 
 class KdTree(Exact):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from nearkin._schema import Metric
+from nearkin.core.schema import Metric
 from nearkin_server.index.kinds import EFFORT_GRID, FAISS_METRICS, FaissIndex, Index
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from nearkin._schema import Metric
+from nearkin.core.schema import Metric
 from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 

@@ -8,7 +8,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._schema import Metric
+from nearkin.core.schema import Metric
 from nearkin_server import workers
 from nearkin_server.index.vectors import Doubles, Ints, Singles
 

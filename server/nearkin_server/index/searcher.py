@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._vectors import extremes
+from nearkin.core.vectors import extremes
 from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex, Effort
 from nearkin_server.index.exact import Exact, Flat, KdTree
@@ -148,7 +148,7 @@ class Searcher:
         plans.add(index.index.kind + how)
         found = index.nearest(queries, k, allowed, first, trusted)
         last = comparable(found.distances, queries, self.vectors.metric == "dot")[:, -1]
-        offsets = index.frame.offsets(queries)
+        offsets = index.transform.offsets(queries)
         if len(last) == 1 and last[0] < math.inf:
             # Sorting queries by their levels would cost a lone one more than its searches do.
             level = router.count_lone(grid.cell(last[0], offsets[0]))

@@ -8,8 +8,8 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._schema import Metric
-from nearkin._vectors import FLOAT32, Floats, extremes, lengths
+from nearkin.core.schema import Metric
+from nearkin.core.vectors import FLOAT32, Floats, extremes, lengths
 from nearkin_server.lazy import cached_property
 
 Ints = NDArray[np.int64]

@@ -20,9 +20,9 @@ def least_rows(coverage: float) -> int:
     return math.ceil(coverage / (1 - coverage) - 1e-9)
 
 
-def bound(misfits: Doubles, coverage: float) -> float:
+def bound(nonconformity: Doubles, coverage: float) -> float:
     """What a new misfit stays within that often, given `least_rows` of them or more, sorted."""
-    return float(misfits[max(math.ceil((len(misfits) + 1) * coverage - 1e-9), 1) - 1])
+    return float(nonconformity[max(math.ceil((len(nonconformity) + 1) * coverage - 1e-9), 1) - 1])
 
 
 def support(classes: Ints, weights: Doubles, pool_weights: Doubles) -> Tally:
@@ -36,7 +36,7 @@ def support(classes: Ints, weights: Doubles, pool_weights: Doubles) -> Tally:
     return tally(classes, mixed, "nearest")
 
 
-def class_misfits(support: Tally, truth: Ints) -> Doubles:
+def class_nonconformity(support: Tally, truth: Ints) -> Doubles:
     rows = np.repeat(np.arange(len(truth)), support.counts)
     is_true = support.classes == truth[rows]
     return np.sort(-np.bincount(rows[is_true], support.shares[is_true], len(truth)))
@@ -56,7 +56,7 @@ def label_sets(support: Tally, worst: float) -> tuple[Ints, Ints]:
 class Errors(NamedTuple):
     """Errors relative to the voters' spread, so that intervals widen where voters disagree."""
 
-    misfits: Doubles
+    nonconformity: Doubles
     #: Added to each spread: voters that agree by luck must not give an interval of no width.
     floor: float
 
@@ -66,4 +66,4 @@ class Errors(NamedTuple):
         return cls(np.sort(np.abs(errors) / (spread + floor)), floor)
 
     def margins(self, spread: Doubles, coverage: float) -> Doubles:
-        return bound(self.misfits, coverage) * (spread + self.floor)
+        return bound(self.nonconformity, coverage) * (spread + self.floor)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._vectors import Floats
+from nearkin.core.vectors import Floats
 from nearkin_server.predict.votes import Doubles, Ints
 
 Mask = NDArray[np.bool_]
@@ -34,7 +34,7 @@ class LeftOut(NamedTuple):
     #: Without the row itself.
     others: Voters
     #: Without its copies too. There are fewer if some row has no more.
-    strangers: Voters
+    non_duplicates: Voters
     has_copy: Mask
 
 
@@ -42,7 +42,7 @@ def leave_out(search: Callable[[Ints, int], Candidates], vectors: Floats, k: int
     """Up to k voters for each vector. `search` gives the nearest rows to some of them."""
     first = search(np.arange(len(vectors)), k + 1)
     k = first.is_self.shape[1] - 1
-    strangers, counts = first_of(first.voters, ~first.is_copy, k)
+    non_duplicates, counts = first_of(first.voters, ~first.is_copy, k)
     short = np.flatnonzero(counts < k)
     # Equal rows have the same strangers, so one of each is searched more widely.
     _, chosen, alike = np.unique(
@@ -56,14 +56,14 @@ def leave_out(search: Callable[[Ints, int], Candidates], vectors: Floats, k: int
             some = pending[start : start + step]
             wider = search(some, width)
             voters, counts[some] = first_of(wider.voters, ~wider.is_copy, k)
-            strangers.distances[some], strangers.values[some] = voters
+            non_duplicates.distances[some], non_duplicates.values[some] = voters
             unsettled.append(some[(counts[some] < k) & (wider.is_copy.shape[1] == width)])
         pending = np.concatenate(unsettled)
-    for array in (*strangers, counts):
+    for array in (*non_duplicates, counts):
         array[short] = array[short[chosen][alike]]
     return LeftOut(
         first_of(first.voters, ~first.is_self, k)[0],
-        Voters(*(array[:, : counts.min()] for array in strangers)),
+        Voters(*(array[:, : counts.min()] for array in non_duplicates)),
         np.asarray((first.is_copy & ~first.is_self).any(axis=1)),
     )
 

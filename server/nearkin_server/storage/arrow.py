@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin._columns import DTYPES, Column, ColumnType, gaps, objects
+from nearkin.core.columns import DTYPES, Column, ColumnType, nulls, objects
 
 ARROW_TYPES: dict[ColumnType, Any] = {
     "null": pa.null(),
@@ -34,7 +34,7 @@ def to_arrow(column: Column) -> Any:
 def from_arrow(array: Any) -> Column:
     type = type_of(array)
     if type == "null":
-        return gaps(len(array))
+        return nulls(len(array))
     present = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
     if DTYPES[type].kind == "O":
         return Column(type, objects(array.to_pylist()), present)

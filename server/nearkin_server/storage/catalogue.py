@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nearkin._limits import quoted
+from nearkin.core.limits import quoted
 from nearkin.errors import DataLoss, NotFound
 from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import filelock
 
-from nearkin._limits import quoted
+from nearkin.core.limits import quoted
 from nearkin.errors import DataLoss, FailedPrecondition
 from nearkin_server.storage import files, log, requests
 from nearkin_server.storage.catalogue import Catalogue
 from nearkin_server.storage.database import Sqlite
-from nearkin_server.storage.entries import Head
+from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log
 
@@ -51,7 +51,7 @@ class Directory:
             self._lock.release()
             raise
 
-    def create(self, uid: str, head: Head) -> None:
+    def create(self, uid: str, state: CollectionState) -> None:
         """Lay out an empty collection. Until the catalogue names it, it is a leftover."""
         home = self._home(uid)
         files.make_directory(home / "segments")
@@ -59,7 +59,7 @@ class Directory:
         try:
             database.create_tables(log.TABLES)
             with database.transaction(uid) as execute:
-                Log(database, uid).create(execute, head, shards=1)
+                Log(database, uid).create(execute, state, shards=1)
         finally:
             database.close()
         files.sync(home)

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from nearkin._schema import Batch, Schema, Settings
-from nearkin._vectors import Matrix
+from nearkin.core.schema import Batch, Schema, Settings
+from nearkin.core.vectors import Matrix
 from nearkin.scale import Scale
 from nearkin_server.storage import arrow
 
@@ -26,7 +26,7 @@ class DefaultVote(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Head:
+class CollectionState:
     """A collection after some number of writes, apart from its rows."""
 
     schema: Schema
@@ -55,7 +55,7 @@ class Head:
         }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Head":
+    def from_json(cls, saved: dict[str, Any]) -> "CollectionState":
         schema = saved["schema"]
         return cls(
             schema=Schema(
@@ -115,21 +115,21 @@ class Entry(NamedTuple):
     action: Action
     batch: Batch
     #: After this write.
-    head: Head
+    state: CollectionState
 
     def encode(self) -> Any:
         arrays = {name: arrow.to_arrow(column) for name, column in self.batch.columns.items()}
         if self.batch.matrix:
             vectors = self.batch.matrix.values
             arrays[_VECTORS] = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
-        return arrow.serialise(arrays, json.dumps([self.action, self.head.to_json()]))
+        return arrow.serialise(arrays, json.dumps([self.action, self.state.to_json()]))
 
     @classmethod
     def decode(cls, data: Any) -> "Entry":
         arrays, note = arrow.deserialise(data)
-        action, head = json.loads(note)
+        action, state = json.loads(note)
         matrix = None
         if (vectors := arrays.pop(_VECTORS, None)) is not None:
             matrix = Matrix(np.asarray(vectors.values).reshape(-1, vectors.type.list_size))
         columns = {name: arrow.from_arrow(array) for name, array in arrays.items()}
-        return cls(action, Batch(columns, matrix), Head.from_json(head))
+        return cls(action, Batch(columns, matrix), CollectionState.from_json(state))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nearkin.errors import DataLoss, NotFound
 from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum
-from nearkin_server.storage.entries import Entry, Head
+from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.records import SegmentRecord
 from nearkin_server.storage.requests import Request
 
@@ -31,9 +31,9 @@ class Trimmed(Exception):
 
 
 class Manifest(NamedTuple):
-    """The files that hold one shard as of `head`."""
+    """The files that hold one shard as of `state`."""
 
-    head: Head
+    state: CollectionState
     segments: list[SegmentRecord]
     #: Counts the shard's manifests.
     version: int = 0
@@ -45,13 +45,13 @@ class Log:
         self.database = database
         self._may_vanish = may_vanish
         self._collection = collection
-        self._last_head: tuple[bytes, Head | None] = b"", None
+        self._last_state: tuple[bytes, CollectionState | None] = b"", None
         self._appends = itertools.count()
 
-    def create(self, execute: Execute, head: Head, shards: int) -> None:
-        execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(head.to_json()))
+    def create(self, execute: Execute, state: CollectionState, shards: int) -> None:
+        execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(state.to_json()))
         for shard in range(shards):
-            row = (self._collection, shard, 0, head.position, *_sealed([head.to_json(), []]))
+            row = (self._collection, shard, 0, state.position, *_sealed([state.to_json(), []]))
             execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?, ?)", *row)
 
     def remove(self, execute: Execute) -> None:
@@ -59,11 +59,13 @@ class Log:
             execute(f"DELETE FROM {table} WHERE collection = ?", self._collection)
         execute("DELETE FROM requests WHERE owner = ?", self._collection)
 
-    def head(self) -> Head:
-        return self._head(self.database.query)
+    def state(self) -> CollectionState:
+        return self._state(self.database.query)
 
     def append(
-        self, request: Request | None, prepare: Callable[[Head], tuple[Entry | None, Any]]
+        self,
+        request: Request | None,
+        prepare: Callable[[CollectionState], tuple[Entry | None, Any]],
     ) -> tuple[Entry | None, Any, int]:
         """Durably add the entry that `prepare` makes from the latest head, with its reply.
 
@@ -72,56 +74,56 @@ class Log:
         """
         collection = self._collection
         with self.database.transaction(collection) as execute:
-            head = self._head(execute)
+            state = self._state(execute)
             if (reply := requests.earlier_reply(execute, collection, request)) is not None:
-                return None, reply, head.position
-            entry, reply = prepare(head)
+                return None, reply, state.position
+            entry, reply = prepare(state)
             if entry:
-                head, body = entry.head, memoryview(entry.encode())
-                row = (collection, head.position, checksum(body), body)
+                state, body = entry.state, memoryview(entry.encode())
+                row = (collection, state.position, checksum(body), body)
                 execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
                 update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
-                execute(update, *_sealed(head.to_json()), collection)
+                execute(update, *_sealed(state.to_json()), collection)
             requests.record(execute, collection, request, reply)
             if next(self._appends) % requests.FORGET_EVERY == 0:
                 requests.forget_old(execute, collection)
-        return entry, reply, head.position
+        return entry, reply, state.position
 
     def entries(self, after: int, until: int) -> Iterator[Entry]:
         query = "SELECT checksum, body FROM entries WHERE collection = ? AND position = ?"
         for position in range(after + 1, until + 1):
             with self.database.transaction() as execute:
                 rows = execute(query, self._collection, position)
-                if not rows and self._head(execute) and position <= self._covered(execute):
+                if not rows and self._state(execute) and position <= self._covered(execute):
                     raise Trimmed
             entry = Entry.decode(self._verified(rows, f"write {position}"))
-            if entry.head.position != position:
+            if entry.state.position != position:
                 raise self._damage(f"write {position}")
             yield entry
 
     def manifest(self, shard: int) -> Manifest:
         query = "SELECT checksum, body, version FROM manifests WHERE collection = ? AND shard = ?"
         with self.database.transaction() as execute:
-            self._head(execute)
+            self._state(execute)
             rows = execute(query, self._collection, shard)
-        head, segments = json.loads(self._verified(rows, "the manifest"))
+        state, segments = json.loads(self._verified(rows, "the manifest"))
         records = [SegmentRecord.from_json(segment) for segment in segments]
-        return Manifest(Head.from_json(head), records, rows[0][2])
+        return Manifest(CollectionState.from_json(state), records, rows[0][2])
 
     def replace_manifest(self, shard: int, manifest: Manifest) -> bool:
         """Store the successor of the present manifest, and trim what all shards now cover.
 
         Returns False, changing nothing, if another has taken its place first.
         """
-        collection, head = self._collection, manifest.head
+        collection, state = self._collection, manifest.state
         segments = [record.to_json() for record in manifest.segments]
         with self.database.transaction(collection) as execute:
             replaced = execute(
                 """UPDATE manifests SET version = ?, position = ?, checksum = ?, body = ?
                 WHERE collection = ? AND shard = ? AND version = ? AND position <= ?
                 RETURNING version""",
-                *(manifest.version, head.position, *_sealed([head.to_json(), segments])),
-                *(collection, shard, manifest.version - 1, head.position),
+                *(manifest.version, state.position, *_sealed([state.to_json(), segments])),
+                *(collection, shard, manifest.version - 1, state.position),
             )
             if replaced:
                 trim = "DELETE FROM entries WHERE collection = ? AND position <= ?"
@@ -133,15 +135,15 @@ class Log:
         query = "SELECT min(position) FROM manifests WHERE collection = ?"
         return int(execute(query, self._collection)[0][0] or 0)
 
-    def _head(self, execute: Execute) -> Head:
+    def _state(self, execute: Execute) -> CollectionState:
         rows = execute("SELECT checksum, body FROM heads WHERE collection = ?", self._collection)
         if not rows and self._may_vanish:
             raise NotFound("the collection has been dropped")
-        body, (known, head) = self._verified(rows, "the head of the log"), self._last_head
-        if head is None or body != known:
-            head = Head.from_json(json.loads(body))
-            self._last_head = body, head
-        return head
+        body, (known, state) = self._verified(rows, "the head of the log"), self._last_state
+        if state is None or body != known:
+            state = CollectionState.from_json(json.loads(body))
+            self._last_state = body, state
+        return state
 
     def _verified(self, rows: Any, what: str) -> bytes:
         if not rows or not isinstance(body := rows[0][1], bytes) or checksum(body) != rows[0][0]:

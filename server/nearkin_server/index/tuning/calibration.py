@@ -8,7 +8,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._vectors import Floats, lengths
+from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
 from nearkin_server.index.calibrated import (
     KEPT_RANKS,
@@ -78,14 +78,14 @@ class Calibrator:
 
     def calibrate(self, kind: type[Index], variant: str, recall: float) -> CalibratedIndex:
         """Build an index without the held-out rows, and measure it."""
-        metric, frame = self.vectors.metric, self.flat.frame
+        metric, transform = self.vectors.metric, self.flat.transform
         index = self._on_all_threads(
             lambda: kind.build(self._points[: self._kept], metric, variant)
         )
         # An index is of no use where it takes half as long as exact search.
         most_seconds = max(self.flat.seconds(1, 1, Allowed(self.vectors.size)) / 2, _LEAST_SECONDS)
         samples = [_sample(index, truth, most_seconds) for truth in self._truths]
-        calibrated = CalibratedIndex(index, frame, self._rows, self._originals, samples)
+        calibrated = CalibratedIndex(index, transform, self._rows, self._originals, samples)
         corrections = [self._cost_correction(calibrated, k, recall) for k in TIMED_K]
         calibrated.cost_correction = np.array(corrections)
         return calibrated
@@ -114,7 +114,7 @@ class Calibrator:
         vectors, everything = self.vectors, Allowed(self.vectors.size)
         suspects = np.arange(self.distinct)
         if not index.index.can_lose_any_row:
-            offsets = self.flat.frame.centre_distances(self._points)
+            offsets = self.flat.transform.centre_distances(self._points)
             suspects = np.argpartition(-offsets, _FAR_ROWS)[:_FAR_ROWS]
 
         def shortfalls(positions: Ints, effort: Effort) -> Doubles:
@@ -149,7 +149,7 @@ class Calibrator:
 
     @cached_property
     def _points(self) -> Singles:
-        return self.flat.frame.rows(self._rows[:-1])
+        return self.flat.transform.rows(self._rows[:-1])
 
     def _families(self) -> dict[Family, Floats]:
         vectors, rng = self.vectors, np.random.default_rng(1)
@@ -171,7 +171,7 @@ class Calibrator:
 
     @cached_property
     def _truths(self) -> list[_Truth]:
-        vectors, frame = self.vectors, self.flat.frame
+        vectors, transform = self.vectors, self.flat.transform
         position = np.full(vectors.size, -1)
         position[self._rows[: self._kept]] = np.arange(self._kept)
         kept, families = Allowed(vectors.size, position >= 0), self._families()
@@ -195,9 +195,9 @@ class Calibrator:
             some, start = queries.take(slice(end)), end
             truth = _Truth(
                 families=labels[order[:end]],
-                offsets=frame.offsets(some),
+                offsets=transform.offsets(some),
                 distances=comparable(distances, some, vectors.metric == "dot"),
-                mapped=frame.queries(some),
+                mapped=transform.queries(some),
                 neighbours=position[rows],
             )
             truths.append(truth)

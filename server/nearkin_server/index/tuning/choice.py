@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from nearkin._schema import Settings
-from nearkin._vectors import Floats
+from nearkin.core.schema import Settings
+from nearkin.core.vectors import Floats
 from nearkin.errors import InvalidArgument
 from nearkin_server.index.calibrated import CalibratedIndex, Family
 from nearkin_server.index.exact import Flat, KdTree
@@ -20,7 +20,7 @@ from nearkin_server.index.vectors import Allowed, Vectors
 KINDS: dict[str, type[Index]] = {kind.kind: kind for kind in (Ivf, Hnsw, Pipnn, Symphony)}
 
 _TREE_DIM = 8
-_TREE_CONTEST_DIM = 24
+_TREE_AUTOTUNE_DIM = 24
 # Up to this many numbers, a scan takes no longer than a call does.
 _SCANNED_NUMBERS = 1 << 20
 # A candidate that is dearer to build and to hold must be this much faster.
@@ -158,7 +158,7 @@ def _candidates(
 ) -> Iterator[tuple[str, Choice | str]]:
     """Each candidate by name: built and calibrated, or why it is out."""
     yield "flat", Choice("flat", "")
-    if settings.dim <= _TREE_CONTEST_DIM and settings.metric != "dot":
+    if settings.dim <= _TREE_AUTOTUNE_DIM and settings.metric != "dot":
         yield "kdtree", Choice("kdtree", "")
     if settings.recall >= 1 or calibrator.distinct < LEAST_ROWS:
         return

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._vectors import Floats
+from nearkin.core.vectors import Floats
 from nearkin_server import workers
 from nearkin_server.index.tuning.plans import Demand, Plan
 from nearkin_server.index.tuning.router import Kind, Router

@@ -1,0 +1,155 @@
+"""What a collection is: the settings fixed at its creation, and the schema that writes add to."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.core import limits
+from nearkin.core.columns import (
+    ID,
+    LABEL,
+    Column,
+    ColumnType,
+    cast_column,
+    check_cells,
+    check_ids,
+    join_columns,
+)
+from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix, checked_lengths, conform
+from nearkin.errors import InvalidArgument
+from nearkin.scale import Scale
+
+Metric = Literal["l2", "l1", "cosine", "dot"]
+IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
+Dtype = Literal["float32", "float64"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    dim: int
+    metric: Metric = "l2"
+    index: IndexKind = "auto"
+    recall: float = 0.95
+    dtype: Dtype = "float32"
+    scale: Scale | None = None
+    shards: int = 1
+    replicas: int = 1
+
+    @cached_property
+    def precision(self) -> np.dtype[Any]:
+        return FLOAT32 if self.dtype == "float32" else FLOAT64
+
+
+class Points(NamedTuple):
+    """Checked vectors."""
+
+    #: As written, at the collection's precision.
+    vectors: Floats
+    #: In the space that is searched.
+    values: Floats
+    #: The length of each of `values`.
+    lengths: NDArray[np.float64]
+
+
+class Batch(NamedTuple):
+    """Rows, as columns. The ids and the labels are among them, under their own names."""
+
+    columns: Mapping[str, Column]
+    matrix: Matrix | None = None
+
+    @classmethod
+    def join(cls, parts: Sequence["Batch"]) -> "Batch":
+        matrices = [part.matrix.values for part in parts if part.matrix]
+        matrix = Matrix(np.concatenate(matrices)) if matrices else None
+        return cls(join_columns([part.columns for part in parts]), matrix)
+
+    @property
+    def size(self) -> int:
+        return self.columns[ID].size if self.matrix is None else len(self.matrix.values)
+
+    def take(self, rows: slice | NDArray[Any]) -> "Batch":
+        matrix = self.matrix and Matrix(self.matrix.values[rows], self.matrix.names)
+        return Batch({name: column.take(rows) for name, column in self.columns.items()}, matrix)
+
+    def row_bytes(self) -> NDArray[np.int64]:
+        """An upper bound on each row's size in a message."""
+        sizes = np.full(self.size, self.matrix.values[:1].nbytes if self.matrix else 0)
+        for column in self.columns.values():
+            sizes += column.cell_bytes()
+        return sizes
+
+    def check_sizes(self) -> "Batch":
+        basis = "ids" if self.matrix is None else "vectors"
+        for name, column in self.columns.items():
+            if column.size != self.size:
+                raise InvalidArgument(
+                    f"{describe(name)} has {column.size} rows, but {basis} has {self.size}"
+                )
+        return self
+
+
+def describe(name: str) -> str:
+    return {ID: "ids", LABEL: "labels"}.get(name) or f"metadata[{limits.quoted(name)}]"
+
+
+def check_field_name(name: str) -> str:
+    if name in (ID, LABEL):
+        raise InvalidArgument(f"a metadata field cannot be named {name!r}; use {name}s=")
+    return limits.check_name("a field's name", name)
+
+
+@dataclass(frozen=True)
+class Schema:
+    settings: Settings
+    #: A column gets its type from the first value written to it.
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+    feature_names: tuple[str, ...] = ()
+
+    @property
+    def fields(self) -> list[str]:
+        return [name for name in self.types if name not in (ID, LABEL)]
+
+    def type_of(self, name: str) -> ColumnType:
+        if name not in self.types and name not in (ID, LABEL):
+            known = ", ".join(map(limits.quoted, [ID, LABEL, *sorted(self.fields)]))
+            raise InvalidArgument(f"no field is named {limits.quoted(name)}; there are {known}")
+        return self.types.get(name, "null")
+
+    def points(self, matrix: Matrix, what: str) -> Points:
+        """Check rows or queries, and map them into the space that is searched."""
+        settings = self.settings
+        vectors = conform(matrix, settings.dim, settings.precision, self.feature_names, what)
+        values = vectors
+        if settings.scale:
+            values, what = settings.scale.apply(vectors), f"{what}, once scaled"
+        return Points(vectors, values, checked_lengths(values, settings.metric, what))
+
+    def ids(self, ids: Column, what: str = "ids") -> Column:
+        """Check ids that are to be looked up."""
+        stored = self.types.get(ID, "null")
+        if check_ids(ids, what).size and stored not in ("null", ids.type):
+            raise InvalidArgument(f"{what} are {ids.type}s, but this collection has {stored} ids")
+        return ids
+
+    def admit(self, batch: Batch) -> tuple["Schema", dict[str, Column]]:
+        """Check the columns of a write: the schema after it, and the columns in their types."""
+        types, columns = dict(self.types), {}
+        for name, column in batch.check_sizes().columns.items():
+            if name == ID:
+                self.ids(column)
+            elif name == LABEL and column.type == "list":
+                raise InvalidArgument("labels must be numbers, text or booleans, not lists")
+            if types.get(name, "null") == "null":
+                types[name] = column.type if column.has_value.any() else "null"
+            what = describe(name)
+            columns[name] = cast_column(check_cells(column, what), types[name], what)
+        names = self.feature_names or (batch.matrix.names if batch.matrix else ())
+        for name in () if self.feature_names else names:
+            limits.check("the length of a feature's name", len(name), limits.NAME_LENGTH)
+        schema = replace(self, types=types, feature_names=names)
+        limits.check("the number of fields", len(schema.fields), limits.FIELDS)
+        return schema, columns

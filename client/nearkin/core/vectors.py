@@ -1,0 +1,184 @@
+"""Reading and checking vectors. The server checks each request with this code, and the SDK
+checks with it a whole call that it has to split."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.core.limits import quoted
+from nearkin.errors import InvalidArgument
+
+Floats = NDArray[np.floating[Any]]
+
+FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
+# Between vectors no longer than this, squared distances stay finite.
+LONGEST = {FLOAT32: 1e18, FLOAT64: 1e150}
+# Squares of numbers below this start to vanish in float64.
+_TINY = 1e-140
+
+
+class Matrix(NamedTuple):
+    #: Shape (rows, dim), in float32 or float64.
+    values: Floats
+    #: The names of the features, or none.
+    names: tuple[str, ...] = ()
+
+
+def untensored(value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    # NumPy has no bfloat16.
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def as_matrix(vectors: Any, what: str) -> Matrix:
+    """Read what a user gave, without changing a value. One vector is a batch of one."""
+    names: tuple[str, ...] = ()
+    array = vectors
+    if type(vectors) is not np.ndarray:
+        if isinstance(vectors, Matrix):
+            return vectors
+        names = _feature_names(vectors)
+        array = _as_array(vectors, what)
+    if array.dtype != FLOAT32 and array.dtype != FLOAT64:
+        array = _as_floats(array, what)
+    if array.ndim == 1:
+        array = array[None] if len(array) else array.reshape(0, 0)
+    if array.ndim != 2:
+        raise InvalidArgument(f"{what} must be one vector or a matrix, not shape {array.shape}")
+    return Matrix(array, names if len(names) == array.shape[1] else ())
+
+
+def lengths(vectors: Floats) -> NDArray[np.float64]:
+    """The Euclidean length of each row, right at any scale."""
+    if len(vectors) == 1 and vectors.itemsize == 4:  # a lone query, at a third of the cost
+        row = vectors[0].astype(FLOAT64)
+        return np.array([math.sqrt(row.dot(row))])
+    result: NDArray[np.float64] = np.einsum("ij,ij->i", vectors, vectors, dtype=FLOAT64)
+    np.sqrt(result, out=result)
+    if vectors.dtype == FLOAT64 and result.min(initial=1) < _TINY:
+        tiny = result < _TINY
+        grown = vectors[tiny] * 2.0**600
+        result[tiny] = np.sqrt(np.einsum("ij,ij->i", grown, grown)) * 2.0**-600
+    return result
+
+
+def extremes(numbers: NDArray[Any]) -> tuple[float, float]:
+    """The least and the greatest; NaN if there is one, and 1 if there are none."""
+    if 0 < numbers.size <= 32:  # NumPy takes longer to start than Python to finish
+        few = numbers.ravel().tolist()
+        if not math.isnan(sum(few)):
+            return min(few), max(few)
+    return (numbers.min(), numbers.max()) if numbers.size else (1, 1)
+
+
+def conform(
+    matrix: Matrix, dim: int, dtype: np.dtype[Any], feature_names: Sequence[str], what: str
+) -> Floats:
+    """The vectors as a collection stores them: in its order of features and at its precision."""
+    values = matrix.values
+    if matrix.names and matrix.names != feature_names:
+        values = values[:, _feature_order(matrix.names, feature_names, what)]
+    if values.shape[1] != dim:
+        if not len(values):
+            return np.empty((0, dim), dtype)
+        raise InvalidArgument(
+            f"{what}: row 0 has {values.shape[1]} dimensions, but the collection has {dim}"
+        )
+    if values.dtype.itemsize > dtype.itemsize:
+        _check_narrowing(values, what)
+    return np.ascontiguousarray(values, dtype)
+
+
+def checked_lengths(vectors: Floats, metric: str, what: str) -> NDArray[np.float64]:
+    """Each row's length. Refuses a row that has no finite distance to others."""
+    result = lengths(vectors)
+    longest = LONGEST[vectors.dtype]
+    least, most = extremes(result)
+    if not most <= longest:
+        _refuse_row(vectors, int(np.argmin(result <= longest)), longest, what)
+    if metric == "cosine" and least == 0:
+        raise InvalidArgument(f"{what}: row {np.argmin(result)} is zero, and so has no cosine")
+    return result
+
+
+def rounded_in_float32(values: Floats) -> NDArray[np.bool_]:
+    """Which values are so large that float32 would not even keep their whole part."""
+    with np.errstate(over="ignore"):
+        rounded: NDArray[np.bool_] = (np.abs(values) > 2**24) & (values.astype(FLOAT32) != values)
+    return rounded
+
+
+def _refuse_row(vectors: Floats, row: int, longest: float, what: str) -> None:
+    column = int(np.argmax(np.abs(vectors[row])))  # NaN counts as the greatest
+    value = vectors[row, column]
+    reason = "not a finite number"
+    if np.isfinite(value):
+        reason = f"and distances overflow once a vector is longer than {longest:g}"
+    raise InvalidArgument(f"{what}: row {row}, column {column} is {value:g}, {reason}")
+
+
+def _check_narrowing(values: Floats, what: str) -> None:
+    if values.max(initial=0) <= 2**24 and values.min(initial=0) >= -(2**24):
+        return
+    for row, column in np.argwhere(rounded_in_float32(values))[:1]:
+        value = values[row, column]
+        raise InvalidArgument(
+            f"{what}: row {row}, column {column} is {value}, and float32 rounds values above "
+            f'{2**24}; create the collection with dtype="float64"'
+        )
+
+
+def _feature_order(given: Sequence[str], known: Sequence[str], what: str) -> list[int]:
+    position = {name: index for index, name in enumerate(given)}
+    if len(position) < len(given):
+        [(name, _)] = Counter(given).most_common(1)
+        raise InvalidArgument(f"{what}: two features are named {quoted(name)}")
+    if known and position.keys() != set(known):
+        missing, extra = set(known) - position.keys(), position.keys() - set(known)
+        raise InvalidArgument(
+            f"{what}: the features differ from the collection's: "
+            f"{quoted(sorted(missing))} are missing, and {quoted(sorted(extra))} are unknown"
+        )
+    return [position[name] for name in known or given]
+
+
+def _feature_names(table: Any) -> tuple[str, ...]:
+    # One row of a DataFrame is a Series that has the names as its index.
+    names = table.keys() if hasattr(table, "iloc") else getattr(table, "columns", ())
+    if hasattr(table, "iloc") and table.ndim == 1 and len(table) and np.ndim(table.iloc[0]):
+        return ()
+    return tuple(names) if all(isinstance(name, str) for name in names) else ()
+
+
+def _as_array(vectors: Any, what: str) -> NDArray[Any]:
+    if hasattr(vectors, "toarray"):
+        raise InvalidArgument(f"{what} is a sparse matrix; make it dense with .toarray()")
+    if isinstance(vectors, list | tuple) and vectors and hasattr(vectors[0], "detach"):
+        vectors = list(map(untensored, vectors))
+    try:
+        return np.asarray(untensored(vectors))
+    except ValueError:
+        sizes = [np.size(np.array(row, object)) for row in vectors]
+        row = int(np.argmax(np.array(sizes) != sizes[0]))
+        raise InvalidArgument(
+            f"{what}: row {row} has {sizes[row]} dimensions, but row 0 has {sizes[0]}"
+        ) from None
+
+
+def _as_floats(array: NDArray[Any], what: str) -> Floats:
+    if array.dtype == object and array.ndim:  # a column of vectors, or a table of mixed types
+        array = _as_array(array.tolist(), what)
+    if array.dtype.kind not in "iufb":
+        raise InvalidArgument(f"{what} must be real numbers, without text or gaps")
+    if array.dtype.kind in "iu" and array.dtype.itemsize > 2:
+        peak = max(int(array.max(initial=0)), -int(array.min(initial=0)))
+        if peak > 2**53 and (array.astype(FLOAT64).astype(object) != array.astype(object)).any():
+            raise InvalidArgument(f"{what} holds integers above {2**53} that float64 would round")
+        return array.astype(FLOAT32 if peak <= 2**24 else FLOAT64)
+    return array.astype(FLOAT32 if array.dtype.itemsize <= 4 else FLOAT64)

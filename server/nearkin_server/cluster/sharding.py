@@ -1,0 +1,163 @@
+"""Splitting rows over shards, and reading the shards as one collection."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+import xxhash
+
+from nearkin.core import limits
+from nearkin.core.columns import ID, Column
+from nearkin.core.schema import Batch
+from nearkin_server.index.vectors import Ints, Mask, Queries, smallest_at
+from nearkin_server.memory import within_budget
+from nearkin_server.segment.columns import factorise, scrambled
+from nearkin_server.segment.sizes import CELL_BYTES, bytes_in, check_reply, text_names
+from nearkin_server.shard.protocol import (
+    LAST,
+    SEQ,
+    Classes,
+    Neighbors,
+    Reader,
+    SearchParams,
+    text_bytes_of,
+)
+from nearkin_server.shard.snapshot import classes_of
+from nearkin_server.storage.arrow import to_arrow
+from nearkin_server.storage.entries import CollectionState
+
+T = TypeVar("T")
+
+# What one message to a shard carries at most.
+_QUERY_BYTES = 16 << 20
+
+
+def shard_of(ids: Column, shards: int) -> Ints:
+    """Stored data depends on this, so it must never change."""
+    if ids.type == "string":
+        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, ids.values))
+        return (np.fromiter(hashes, np.uint64, ids.size) % np.uint64(shards)).astype(np.int64)
+    return scrambled(ids.values.astype(np.int64)) % shards
+
+
+class Scatter(Protocol):
+    def __call__(self, shards: Sequence[int], read: Callable[[int, Reader], T], /) -> list[T]:
+        """Run a read on one replica of each of these shards. If one has none, it fails."""
+
+
+class Shards:
+    """A `Reader` over all the shards of a collection, at one position of its log."""
+
+    def __init__(
+        self, state: CollectionState, scatter: Scatter, classes: dict[str, tuple[int, Classes]]
+    ) -> None:
+        """`classes` keeps, between sources, those of each column with their position."""
+        self.state = state
+        self._scatter = scatter
+        self._all = range(state.schema.settings.shards)
+        self._classes = classes
+
+    def neighbours(
+        self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
+    ) -> Neighbors:
+        step = min(
+            _QUERY_BYTES // max(queries.values[:1].nbytes, 1),
+            limits.NEIGHBORS // max(k * len(self._all), 1),
+        )
+        if queries.size > (step := max(step, 1)):
+            parts, size = [], 0
+            for start in range(0, queries.size, step):
+                some = queries.take(slice(start, start + step))
+                parts.append(self.neighbours(some, k, params, names))
+                check_reply(size := size + bytes_in(parts[-1].columns))
+            return Neighbors.stack(parts)
+        fields = [name for name in self.state.schema.fields if name in names]
+        texts = text_names(fields, self.state.schema.types)
+        longest_row = CELL_BYTES * len(fields) + 4 * limits.TEXT_LENGTH * len(texts)
+        if queries.size * k * longest_row <= limits.MESSAGE_BYTES:
+            return self._nearest(queries, k, params, names)
+        return self._with_fields_last(queries, k, params, names, fields)
+
+    def _with_fields_last(
+        self,
+        queries: Queries,
+        k: int,
+        params: SearchParams,
+        names: Sequence[str],
+        fields: Sequence[str],
+    ) -> Neighbors:
+        """Every shard sends k rows, and most of those lose. So where fields may be large, the
+        shards first tell only their size, and then send them once for each row that has won."""
+        sizes = text_bytes_of(text_names(fields, self.state.schema.types))
+        others = dict.fromkeys([ID, *(name for name in names if name not in fields)])
+        found = self._nearest(queries, k, params, [*others, sizes])
+        columns = dict(found.columns)
+        size = int(columns.pop(sizes).values.sum()) + bytes_in(columns)
+        size += CELL_BYTES * len(found.distances) * len(fields)
+        check_reply(size)
+        ids, places = factorise(columns[ID])
+
+        def read() -> dict[str, Column]:
+            rows = self.get(ids, [ID, *fields])[1].take(places)
+            return {name: rows.columns[name] if name in fields else columns[name] for name in names}
+
+        return found._replace(columns=within_budget(size, read))
+
+    def _nearest(
+        self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
+    ) -> Neighbors:
+        parts = self._scatter(
+            self._all, lambda _, shard: shard.neighbours(queries, k, params, [*names, SEQ])
+        )
+        found = Neighbors.stack(parts)
+        starts = np.cumsum([0, *(len(part.distances) for part in parts)])
+        places = np.hstack(
+            [
+                np.arange(starts[n], starts[n + 1]).reshape(p.table.shape)
+                for n, p in enumerate(parts)
+            ]
+        )
+        k = min(k, places.shape[1])
+        if places.size:
+            stamps = found.columns[SEQ].values
+            places = places.take(smallest_at(stamps.take(places), found.distances.take(places), k))
+        wanted = found._replace(columns={name: found.columns[name] for name in names})
+        return wanted.take(np.full(queries.size, k), places.ravel())
+
+    def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
+        owners = shard_of(ids, len(self._all))
+        shards = np.unique(owners).tolist() or [0]
+        parts = self._scatter(
+            shards, lambda n, shard: shard.get(ids.take(owners == n), names, vectors)
+        )
+        places = np.argsort(owners, kind="stable")[np.concatenate([found for found, _ in parts])]
+        found = np.bincount(places, minlength=ids.size) > 0
+        return found, Batch.join([rows for _, rows in parts]).take(places.argsort())
+
+    def scan(
+        self,
+        order: str,
+        after: int,
+        limit: int,
+        params: SearchParams,
+        names: Sequence[str],
+        vectors: bool = False,
+        until: int = LAST,
+    ) -> Batch:
+        rows = Batch.join(
+            self._scatter(
+                self._all, lambda _, s: s.scan(order, after, limit, params, names, vectors, until)
+            )
+        )
+        return rows.take(rows.columns[order].values.argsort()[:limit])
+
+    def count(self, params: SearchParams) -> int:
+        return sum(self._scatter(self._all, lambda _, shard: shard.count(params)))
+
+    def classes(self, name: str) -> Classes:
+        position, classes = self._classes.get(name, (-1, None))
+        if classes is None or position != self.state.position:
+            parts = self._scatter(self._all, lambda _, shard: shard.classes(name))
+            classes = classes_of([to_arrow(part.labels) for part in parts])
+            self._classes[name] = self.state.position, classes
+        return classes

@@ -1,0 +1,1 @@
+"""Collections: their names and aliases, their writes and their status."""

@@ -1,0 +1,46 @@
+"""Verifying a data directory, without repairing or removing anything."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from nearkin.errors import DataLoss, NotFound
+from nearkin_server.shard.protocol import SearchParams
+from nearkin_server.shard.shard import Shard
+from nearkin_server.storage.database import Database
+from nearkin_server.storage.directory import Directory
+
+
+class Verdict(NamedTuple):
+    collection: str
+    #: None if its data is damaged.
+    rows: int | None
+    state: str
+
+
+def check_directory(path: Path) -> list[Verdict]:
+    if not (path / "FORMAT").exists():
+        raise NotFound(f"{path} is not a nearkin data directory")
+    with closing(Directory(path, read_only=True)) as directory:
+        _verify(directory.catalogue.database)
+        uids = directory.catalogue.read().uids
+        return [_check(directory, name, uid) for name, uid in sorted(uids.items())]
+
+
+def _check(directory: Directory, name: str, uid: str) -> Verdict:
+    try:
+        log, files = directory.open(uid)
+        with closing(log.database):
+            _verify(log.database)
+            shard = Shard(log, files)
+    except DataLoss as error:
+        return Verdict(name, None, str(error))
+    named = sum(bool(record.indexing) for record in shard.manifest.segments)
+    is_whole = named == sum(bool(segment.indexing) for segment in shard.saved.segments)
+    state = "sound" if is_whole else "sound, but an index will be rebuilt"
+    return Verdict(name, shard.snapshot.count(SearchParams()), state)
+
+
+def _verify(database: Database) -> None:
+    if (verdict := database.query("PRAGMA integrity_check(1)")[0][0]) != "ok":
+        raise DataLoss(f"{database.name} is damaged: {verdict}")

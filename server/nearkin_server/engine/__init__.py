@@ -1,1 +1,0 @@
-"""Collections: snapshots, filters, query plans, writes and background work."""

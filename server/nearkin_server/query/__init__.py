@@ -1,0 +1,1 @@
+"""Search, recommend, classify, evaluate and audit, written once against the `Reader` protocol."""

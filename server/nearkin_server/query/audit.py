@@ -1,0 +1,195 @@
+"""Looking through every row for wrong labels, near-duplicates and outliers."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nearkin.core.columns import ID, Column, nulls
+from nearkin.core.schema import Batch
+from nearkin.errors import InvalidArgument
+from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, same_point
+from nearkin_server.predict import faults, votes
+from nearkin_server.predict.left_out import Voters, fingerprints, first_of
+from nearkin_server.query.search import queries_of
+from nearkin_server.query.vote_options import Task
+from nearkin_server.segment.columns import factorise
+from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, Reader, SearchParams
+
+_NUMBERS_PER_PAGE = 1 << 22
+_SAMPLE = 512
+
+
+class Finding(NamedTuple):
+    ids: Column
+    scores: Doubles
+    total: int
+
+
+class Audit(NamedTuple):
+    rows: int
+    suspects: Finding
+    labels: Column
+    suggested: Column
+    duplicates: Finding
+    groups: Ints
+    radius: float
+    outliers: Finding
+    rare: Column
+
+
+def audit(
+    reader: Reader,
+    task: Task,
+    target: str,
+    params: SearchParams,
+    k: int,
+    radius: float | None,
+    limit: int,
+) -> Audit:
+    if radius is not None and not 0 <= radius < np.inf:
+        raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
+    if radius and reader.state.schema.settings.metric == "dot":
+        raise InvalidArgument('"dot" is no distance, so only exact copies are found; omit radius')
+    survey = _Survey(reader, task, target, params._replace(call="evaluate"), k, radius)
+    for first, page in survey.pages():
+        survey.look_at(first, page)
+
+    def finding(rows: Ints, scores: Doubles) -> Finding:
+        return Finding(survey.ids.take(rows[:limit]), scores[rows[:limit]], len(rows))
+
+    def worst_first(flagged: Mask, scores: Doubles) -> Ints:
+        rows = np.flatnonzero(flagged)
+        return rows[np.argsort(-scores[rows], kind="stable")]
+
+    is_suspect, doubts, suggested, rare = survey.verdicts()
+    suspects = worst_first(is_suspect, doubts)
+    members, groups = faults.groups_of(survey.size, *survey.links())
+    outliers = worst_first(faults.is_outlier(survey.isolation), survey.isolation)
+    return Audit(
+        rows=survey.size,
+        suspects=finding(suspects, doubts),
+        labels=survey.labels.take(suspects[:limit]),
+        suggested=suggested.take(suspects[:limit]),
+        duplicates=finding(members, survey.nearest),
+        groups=groups[:limit],
+        radius=survey.radius,
+        outliers=finding(outliers, survey.isolation),
+        rare=rare.take(slice(limit)),
+    )
+
+
+class _Survey:
+    """A few numbers for each row, in the order of a scan. Vectors are held a page at a time."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        task: Task,
+        target: str,
+        params: SearchParams,
+        k: int,
+        radius: float | None,
+    ) -> None:
+        self._reader, self._task, self._scope, self._k = reader, task, params, k
+        self._settings = reader.state.schema.settings
+        self._voting = params._replace(having=target)
+        self.size = size = reader.count(params)
+        columns = reader.scan(CREATED_SEQ, -1, size, params, [ID, target]).columns
+        self.ids, self.labels, self._born = (
+            columns[ID],
+            columns[target],
+            columns[CREATED_SEQ].values,
+        )
+        self._labelled = self.labels.has_value
+        self._voters = int(self._labelled.sum())
+        self._classes, codes = factorise(self.labels.take(self._labelled))
+        self._codes = np.zeros(size, np.int64)
+        self._codes[self._labelled] = codes
+
+        self.isolation, self.nearest = np.zeros(size), np.zeros(size)
+        #: The vote for the suggested class, and for the row's own.
+        self._shares = np.zeros((2, size))
+        self._suggested: Any = np.zeros(size, np.int64 if task == "classify" else np.float64)
+        self._hashes = np.zeros(size, np.uint64)
+        #: Links between near-duplicates.
+        self._pairs = np.empty((2, 0), np.int64)
+
+        self.radius, self._temperature = radius or 0.0, 1.0
+        if size > 1:
+            sample = reader.scan(SAMPLE_KEY, -1, _SAMPLE, params, [CREATED_SEQ], vectors=True)
+            rows = self._born.searchsorted(sample.columns[CREATED_SEQ].values)
+            distances, _ = self._others(self._queries(sample), rows, params)
+            self._temperature = 4 * votes.natural_temperature(distances)
+            if radius is None and self._settings.metric != "dot":
+                squared = self._settings.metric == "cosine"
+                self.radius = faults.duplicate_radius(
+                    distances[:, -1], k, self._settings.dim, squared
+                )
+
+    def pages(self) -> Iterator[tuple[int, Batch]]:
+        step = max(_NUMBERS_PER_PAGE // max(self._settings.dim, 8 * self._k), 1)
+        for first in range(0, self.size if self.size > 1 else 0, step):
+            after = int(self._born[first]) - 1
+            yield first, self._reader.scan(CREATED_SEQ, after, step, self._scope, [], vectors=True)
+
+    def look_at(self, first: int, page: Batch) -> None:
+        queries, rows = self._queries(page), np.arange(first, first + page.size)
+        distances, others = self._others(queries, rows, self._scope)
+        if self._settings.metric == "dot":
+            # The largest products are not the nearest rows. What does harm there is a long row.
+            self.isolation[rows], self._hashes[rows] = queries.lengths, fingerprints(queries.values)
+        else:
+            self.isolation[rows], self.nearest[rows] = distances.mean(axis=1), distances[:, 0]
+            near = (distances <= self.radius) | same_point(distances, self._settings.metric)
+            self._pairs = np.hstack([self._pairs, [rows[near.nonzero()[0]], others[near]]])
+            if self._pairs.shape[1] > 2 * self.size:  # one link for each row says as much
+                members, groups = faults.groups_of(self.size, *self._pairs)
+                self._pairs = np.stack([members, members[groups.searchsorted(groups)]])
+
+        if self._voters < self.size:
+            queries, rows = queries.take(self._labelled[rows]), rows[self._labelled[rows]]
+            if self._voters < 2 or not len(rows):
+                return
+            distances, others = self._others(queries, rows, self._voting)
+        if self._task == "classify":
+            weights = votes.weights(distances, "softmax", self._temperature)
+            winners, *shares = faults.challenge(self._codes[others], weights, self._codes[rows])
+            self._suggested[rows], self._shares[:, rows] = winners, shares
+        else:
+            self._suggested[rows] = np.median(self.labels.values[others] / 1, axis=1)
+
+    def links(self) -> tuple[Ints, Ints]:
+        """Pairs of rows that are near-duplicates."""
+        if self._settings.metric == "dot":
+            _, firsts, alike = np.unique(self._hashes, return_index=True, return_inverse=True)
+            return np.arange(self.size), firsts[alike]
+        left, right = self._pairs
+        return left, right
+
+    def verdicts(self) -> tuple[Mask, Doubles, Column, Column]:
+        """For each row: whether it is suspect, how much, and a better label; then rare classes."""
+        doubts, labelled = np.zeros(self.size), self._labelled
+        if self._voters < 2:
+            return doubts > 0, doubts, self.labels, nulls(0)
+        suggested = self._suggested[labelled]
+        if self._task == "regress":
+            doubts[labelled] = faults.typical_errors(self.labels.filled - suggested)
+            return doubts > faults.SUSPECT_ERROR, doubts, Column("float", self._suggested), nulls(0)
+        doubts[labelled] = faults.surprise(
+            self._codes[labelled], suggested, *self._shares[:, labelled]
+        )
+        is_rare = np.bincount(self._codes[labelled]) < self._k
+        is_suspect = (doubts > 0) & ~is_rare[self._codes]
+        return is_suspect, doubts, self._classes.take(self._suggested), self._classes.take(is_rare)
+
+    def _queries(self, page: Batch) -> Queries:
+        assert page.matrix
+        return queries_of(self._reader.state.schema, page.matrix)
+
+    def _others(self, queries: Queries, rows: Ints, params: SearchParams) -> tuple[Doubles, Ints]:
+        """The distances and places of each row's neighbours, without itself."""
+        found = self._reader.neighbours(queries, self._k + 1, params, [CREATED_SEQ])
+        places = self._born.searchsorted(found.columns[CREATED_SEQ].values).reshape(len(rows), -1)
+        voters = Voters(found.table, places)
+        return first_of(voters, places != rows[:, None], len(places[0]) - 1)[0]

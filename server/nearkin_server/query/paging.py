@@ -1,0 +1,107 @@
+"""Reading rows by id and by page."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nearkin.core import limits
+from nearkin.core.columns import ID, Column
+from nearkin.core.expressions import Filter
+from nearkin.core.schema import Batch, Schema
+from nearkin.errors import NotFound
+from nearkin_server.index.vectors import Ints, Mask
+from nearkin_server.segment.sizes import text_names
+from nearkin_server.shard.protocol import (
+    CREATED_SEQ,
+    PLACE_BITS,
+    Reader,
+    SearchParams,
+    text_bytes_of,
+)
+
+#: Under gRPC's default limit, so that any client can read a page.
+PAGE_BYTES = 3 << 20
+# Rows with text are sized before they are read, this many at a time.
+_SIZED_ROWS = 8000
+# So few ids are read at once, as sizing them would take as long, and on a cluster twice as long.
+_FEW_IDS = 16
+
+
+def fetch(
+    reader: Reader, ids: Column, names: Sequence[str], skip: bool, vectors: bool = False
+) -> tuple[Mask, Batch]:
+    """As `Reader.get`, but checks the ids, and refuses unknown ones unless told to skip them."""
+    found, rows = reader.get(reader.state.schema.ids(ids), names, vectors)
+    if not skip and not found.all():
+        unknown = ids.values[~found]
+        others = f", nor {len(unknown) - 1} more of those given" if len(unknown) > 1 else ""
+        raise NotFound(f"no row has id {limits.quoted(unknown[:1].tolist()[0])}{others}")
+    return found, rows
+
+
+def get(reader: Reader, ids: Column, skip: bool) -> tuple[Batch, int]:
+    """A page of the rows with these ids, and the number of ids that it answers."""
+    schema = reader.state.schema
+    names = _all_names(schema)
+    ids = ids.take(slice(_rows_per_page(schema)))
+    if ids.size > _FEW_IDS and (texts := text_names(names, schema.types)):
+        sizes = text_bytes_of(texts)
+        found, rows = fetch(reader, ids, [sizes], skip)
+        fitting = _fitting(rows.columns[sizes].values + _bytes_beside_text(schema))
+        ids = ids.take(slice(_ids_answered(found, fitting)))
+        return fetch(reader, ids, names, skip, vectors=True)[1], ids.size
+    found, rows = fetch(reader, ids, names, skip, vectors=True)
+    fitting = _fitting(rows.row_bytes())
+    return rows if fitting == rows.size else rows.take(slice(fitting)), _ids_answered(
+        found, fitting
+    )
+
+
+def scan(
+    reader: Reader,
+    where: Filter | None,
+    limit: int,
+    after: int,
+    position: int,
+    extra: Sequence[str] = (),
+) -> tuple[Batch, int | None]:
+    """A page of the rows that existed at a log position, and what the next one comes after."""
+    schema = reader.state.schema
+    limit = min(limit, _rows_per_page(schema))
+    names, params = [*_all_names(schema), *extra], SearchParams(where)
+    sizes = text_bytes_of(text_names(names, schema.types))
+    # One row more than a page holds tells whether there is another page.
+    until = ((position + 1) << PLACE_BITS) - 1
+    ahead = reader.scan(CREATED_SEQ, after, limit + 1, params, [sizes], until=until).columns
+    born = ahead[CREATED_SEQ].values
+    size = min(limit, _fitting(ahead[sizes].values + _bytes_beside_text(schema)))
+    last = int(born[size - 1]) if size else after
+    rows = reader.scan(CREATED_SEQ, after, size, params, names, vectors=True, until=last)
+    rows = rows._replace(columns={name: rows.columns[name] for name in names})
+    return rows, last if size < len(born) else None
+
+
+def _all_names(schema: Schema) -> list[str]:
+    return list({ID: None, **schema.types})
+
+
+def _bytes_beside_text(schema: Schema) -> int:
+    """The most that a row takes in a message, apart from its text."""
+    settings = schema.settings
+    return settings.dim * settings.precision.itemsize + 12 * len(schema.types)
+
+
+def _rows_per_page(schema: Schema) -> int:
+    most = _SIZED_ROWS if text_names(schema.types, schema.types) else limits.ROWS
+    return max(min(PAGE_BYTES // _bytes_beside_text(schema), most), 1)
+
+
+def _fitting(row_bytes: Ints) -> int:
+    """How many of these rows make a page. It has at least one, however large."""
+    return min(max(int(row_bytes.cumsum().searchsorted(PAGE_BYTES, "right")), 1), len(row_bytes))
+
+
+def _ids_answered(found: Mask, rows: int) -> int:
+    """How many of the ids are answered by the first rows that were found."""
+    places = np.flatnonzero(found)
+    return int(places[rows]) if rows < len(places) else len(found)

@@ -1,1 +1,0 @@
-"""The gRPC adapter: the only part of the server that knows protobuf."""

@@ -1,0 +1,1 @@
+"""Immutable runs of rows: their vectors, columns, id index, filters and files."""

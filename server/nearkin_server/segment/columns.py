@@ -1,0 +1,226 @@
+"""Stored columns, and work on the values of columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from nearkin.core.columns import Column, ColumnType, concatenate, nulls
+from nearkin_server import workers
+from nearkin_server.index.vectors import Ints
+from nearkin_server.lazy import cached_property
+from nearkin_server.segment.sizes import CELL_BYTES
+from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of
+
+# A patch is folded into the layer below it once it is this fraction of that layer's size.
+_FOLDED_AT = 1 / 4
+# A layer below this size is quicker to copy than to read through a patch.
+_SMALL_LAYER_BYTES = 64 << 10
+
+
+class Layer:
+    """Immutable values for all the rows of a segment, or, as a patch, for some of them."""
+
+    def __init__(self, array: Any, rows: Ints | None = None) -> None:
+        self.array = array
+        #: The rows that a patch has values for, in order. None for a base.
+        self.rows = rows
+        self.type = type_of(array)
+        self.size = len(array)
+        self.is_full: bool = not array.null_count
+        self.is_text = self.type in ("string", "list")
+
+    @cached_property
+    def nbytes(self) -> int:
+        return int(self.array.nbytes) + (0 if self.rows is None else self.rows.nbytes)
+
+    @cached_property
+    def longest_text(self) -> int:
+        if not self.is_text:
+            return 0
+        workers.expect(self.size * 1e-8)
+        return int(self.text_bytes(np.arange(self.size)).max(initial=0))
+
+    def take(self, places: Ints) -> Column:
+        if self.type == "null":
+            return nulls(len(places))
+        if not self.is_text:
+            return self._numbers.take(places)
+        workers.expect(len(places) * 2e-7)
+        return from_arrow(self.array.take(places))
+
+    def text_bytes(self, places: Ints) -> Ints:
+        """The size of the text in some cells, found without reading it."""
+        if not self.is_text:
+            return np.zeros(len(places), np.int64)
+        array = self.array
+        offsets = _offsets(array)
+        starts, ends = offsets[places], offsets[places + 1]
+        if self.type == "string":
+            return ends - starts
+        items = _offsets(array.values)
+        sizes: Ints = items[ends] - items[starts] + CELL_BYTES * (ends - starts)
+        return sizes
+
+    def move_to(self, mapped: "Layer") -> None:
+        """Use an equal layer in a mapped file from now on, and so give up the memory."""
+        self.array, self.rows = mapped.array, mapped.rows
+        self.__dict__.pop("_numbers", None)
+
+    @cached_property
+    def _numbers(self) -> Column:
+        # NumPy takes a few rows many times faster than Arrow. Without gaps this is a view.
+        workers.expect(0 if self.is_full and self.type != "bool" else self.size * 5e-9)
+        return from_arrow(self.array)
+
+
+class StoredColumn:
+    """One immutable column of a segment: a base, and patches of the rows that have changed.
+
+    Each layer is several times smaller than the one below it. So a change copies little more than
+    itself, averaged over many changes, and a read looks through few layers.
+    """
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        #: The base comes first, and the newest patch last. Only the base can have no type.
+        self.layers = layers
+        self.type = layers[-1].type
+        #: If true, no cell is a gap.
+        self.is_full = all(layer.is_full for layer in layers)
+
+    @classmethod
+    def of(cls, array: Any) -> "StoredColumn":
+        return cls([Layer(array)])
+
+    @property
+    def array(self) -> Any:
+        """The whole column in Arrow. It is a copy if there are patches."""
+        return self.map(lambda layer: _typed(layer, self.type))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def map(self, function: Callable[[Layer], Any]) -> Any:
+        """Apply a function that gives an Arrow value for each cell, without joining the layers."""
+        base, *patches = self.layers
+        if not patches:
+            return function(base)
+        picks, start = np.arange(base.size), base.size
+        for patch in patches:
+            picks[patch.rows] = start + np.arange(patch.size)
+            start += patch.size
+        return pa.concat_arrays([function(layer) for layer in self.layers]).take(picks)
+
+    def take(self, rows: Ints) -> Column:
+        if len(self.layers) == 1:
+            return self.layers[0].take(rows)
+        parts, back = self._by_layer(rows)
+        return concatenate([layer.take(places) for layer, places in parts]).take(back)
+
+    def text_bytes(self, rows: Ints) -> Ints:
+        """The size of the text in each of these rows, found without reading it."""
+        if len(self.layers) == 1:
+            return self.layers[0].text_bytes(rows)
+        parts, back = self._by_layer(rows)
+        return np.concatenate([layer.text_bytes(places) for layer, places in parts])[back]
+
+    def changed(self, rows: Ints, column: Column) -> "StoredColumn":
+        """A version with new values in these distinct rows."""
+        order = rows.argsort()
+        layers = [*self.layers, Layer(to_arrow(column.take(order)), rows[order])]
+        while len(layers) > 1 and _should_fold(*layers[-2:]):
+            layers[-2:] = [_folded(*layers[-2:])]
+        return StoredColumn(layers)
+
+    def _by_layer(self, rows: Ints) -> tuple[list[tuple[Layer, Ints]], Ints]:
+        """The places of rows in the newest layer that has each, and the order that undoes this."""
+        workers.expect(len(rows) * len(self.layers) * 5e-8)
+        parts, positions, pending = [], [], np.arange(len(rows))
+        for patch in reversed(self.layers[1:]):
+            assert patch.rows is not None
+            places = patch.rows.searchsorted(rows)
+            is_here = patch.rows.take(places, mode="clip") == rows
+            parts.append((patch, places[is_here]))
+            positions.append(pending[is_here])
+            rows, pending = rows[~is_here], pending[~is_here]
+        order = np.concatenate([*positions, pending])
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return [*parts, (self.layers[0], rows)], back
+
+
+def _should_fold(lower: Layer, patch: Layer) -> bool:
+    lower_bytes = max(lower.nbytes, 8 * lower.size)  # a base without a type takes no space yet
+    return (
+        lower_bytes < _SMALL_LAYER_BYTES
+        or patch.nbytes >= _FOLDED_AT * lower_bytes
+        or patch.size >= _FOLDED_AT * lower.size
+    )
+
+
+def _folded(lower: Layer, patch: Layer) -> Layer:
+    assert patch.rows is not None
+    if lower.rows is None:
+        return Layer(StoredColumn([lower, patch]).array)
+    # Of equal rows, `unique` tells the place of the first, which is the newer.
+    rows, picks = np.unique(np.concatenate([patch.rows, lower.rows]), return_index=True)
+    return Layer(pa.concat_arrays([patch.array, lower.array]).take(picks), rows)
+
+
+def _typed(layer: Layer, type: ColumnType) -> Any:
+    return layer.array if layer.type == type else pa.nulls(layer.size, ARROW_TYPES[type])
+
+
+def _offsets(array: Any) -> Ints:
+    """Where each value of a text or list array starts, and where the last one ends."""
+    if not len(array):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+
+
+def sorted_distinct(array: Any) -> Any:
+    distinct = pc.unique(array).drop_null()
+    if type_of(array) == "float":
+        distinct = pc.unique(pc.add(distinct, 0.0))  # Arrow tells -0.0 from 0.0
+    return distinct if type_of(array) == "null" else distinct.take(pc.sort_indices(distinct))
+
+
+def factorise(column: Column) -> tuple[Column, Ints]:
+    """The sorted distinct values, and each cell's place among them; 0 for a gap."""
+    if column.type == "string":
+        array = to_arrow(column)
+        distinct = sorted_distinct(array)
+        codes = np.asarray(pc.index_in(array, distinct).fill_null(0), np.int64)
+        return from_arrow(distinct), codes
+    values, codes = np.unique(column.values, return_inverse=True)
+    return Column(column.type, values), codes
+
+
+def index_in(cells: Column, among: Column) -> Ints:
+    """For each cell, the place of its first equal in another column of its type, or -1."""
+    if not among.size or not cells.size:
+        return np.full(cells.size, -1)
+    if cells.type == "string":
+        return np.asarray(pc.index_in(to_arrow(cells), to_arrow(among)).fill_null(-1), np.int64)
+    order = among.values.argsort(kind="stable")
+    places = order.take(among.values.searchsorted(cells.values, sorter=order), mode="clip")
+    return np.where(among.values.take(places) == cells.values, places, -1)
+
+
+def digest(column: Column) -> str:
+    """Equal for equal columns without gaps."""
+    values = column.values
+    content = repr(values.tolist()).encode() if values.dtype.kind == "O" else values.tobytes()
+    return column.type + xxhash.xxh3_128_hexdigest(content)
+
+
+def scrambled(numbers: Ints) -> Ints:
+    """A hash of each number that is not negative, and is the same in every release."""
+    mixed = numbers.view(np.uint64)
+    for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        mixed = (mixed ^ (mixed >> 32)) * np.uint64(factor)
+    return (mixed >> 1).view(np.int64)

@@ -1,0 +1,40 @@
+"""The size of a reply: its text in UTF-8, and a few bytes for each cell and each item of a list."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+
+from nearkin.core import limits
+from nearkin.core.columns import Column, ColumnType
+from nearkin.errors import ResourceExhausted
+
+CELL_BYTES = 8
+
+
+def text_names(names: Iterable[str], types: Mapping[str, ColumnType]) -> list[str]:
+    return [name for name in names if types.get(name) in ("string", "list")]
+
+
+def bytes_in(columns: Mapping[str, Column]) -> int:
+    """The size of columns that have been read."""
+    size = 0
+    for column in columns.values():
+        size += CELL_BYTES * column.size
+        if column.type in ("string", "list"):
+            texts = column.filled.tolist()
+            if column.type == "list":
+                texts = list(chain.from_iterable(texts))
+                size += CELL_BYTES * len(texts)
+            size += sum(map(len, map(str.encode, texts)))
+    return size
+
+
+def check_reply(size: int, shards: int = 1) -> None:
+    """Refuse a reply that is too large. Each of several shards may send one as large as this."""
+    # Even with very many shards, each may send as much as a request can hold.
+    most = max(limits.REPLY_BYTES // shards, min(limits.MESSAGE_BYTES, limits.REPLY_BYTES))
+    if size > most:
+        each = f" for each of {shards} shards" if shards > 1 else ""
+        raise ResourceExhausted(
+            f"the reply would have {size:,} bytes, above the limit of {most:,}{each}; "
+            "ask for fewer rows or fields"
+        )

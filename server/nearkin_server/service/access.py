@@ -1,0 +1,100 @@
+"""Who may connect, and what they may do."""
+
+import hashlib
+import hmac
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from nearkin.core.endpoint import check_key, is_loopback, read_pem
+from nearkin.errors import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
+
+_SHORTEST_KEY = 16
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Where a server listens, and the keys and certificates that guard it."""
+
+    host: str = "127.0.0.1"
+    #: 0 takes a free one.
+    port: int = 7464
+    #: Serve with pygrpc-native in place of grpcio.
+    native: bool = False
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    read_only_keys: Sequence[str] = field(default=(), repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    #: Clients must have a certificate from this authority.
+    tls_client_ca: Path | None = None
+    allow_no_auth: bool = False
+    allow_no_tls: bool = False
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
+    def check(self) -> None:
+        """Refuse what is unsafe or cannot work, before anything is opened."""
+        keys = [*self.api_keys, *self.read_only_keys]
+        if any(len(check_key(key)) < _SHORTEST_KEY for key in keys):
+            raise InvalidArgument(f"an API key needs at least {_SHORTEST_KEY} characters")
+        if set(self.api_keys) & set(self.read_only_keys):
+            raise InvalidArgument("one key is given as both read-write and read-only")
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+        if self.native and self.tls_cert:
+            raise InvalidArgument("--native cannot serve TLS")
+        missing = []
+        if not (keys or self.allow_no_auth):
+            missing.append("--api-key (or --allow-no-auth)")
+        if not (self.tls_cert or self.allow_no_tls):
+            missing.append("--tls-cert with --tls-key (or --allow-no-tls)")
+        if missing and not is_loopback(self.host):
+            raise FailedPrecondition(
+                f"other machines could reach {self.host}, so it needs {' and '.join(missing)}"
+            )
+
+    def credentials(self) -> Any:
+        if not self.tls_cert:
+            return None
+        key, cert, authority = map(read_pem, (self.tls_key, self.tls_cert, self.tls_client_ca))
+        try:  # grpcio would only fail to bind
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.tls_client_ca)
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
+        except ssl.SSLError as error:
+            raise InvalidArgument(f"the TLS files are not PEM, or do not match: {error}") from None
+        assert key and cert
+        return grpc.ssl_server_credentials([(key, cert)], authority, authority is not None)
+
+
+class Keys:
+    """Checks the API key of each call."""
+
+    def __init__(self, listener: Listener) -> None:
+        # Digests are of one length, so that comparing them tells nothing of a key's.
+        self._writes = {_digest(key): True for key in listener.api_keys}
+        self._writes |= {_digest(key): False for key in listener.read_only_keys}
+
+    def check(self, context: Any, writes: bool = False) -> None:
+        if not self._writes:
+            return
+        header = next(
+            (v for name, v in context.invocation_metadata() if name == "authorization"), ""
+        )
+        scheme, _, key = header.partition(" ")
+        given = _digest(key if scheme.lower() == "bearer" else "")
+        grants = [may for known, may in self._writes.items() if hmac.compare_digest(known, given)]
+        if not grants:
+            raise Unauthenticated(
+                "the API key is not known" if header else "this server needs an API key"
+            )
+        if writes and not grants[0]:
+            raise PermissionDenied("this API key is read-only")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.strip().encode(errors="replace")).digest()

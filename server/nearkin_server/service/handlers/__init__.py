@@ -1,0 +1,1 @@
+"""One handler for each RPC. They turn protobuf into typed requests, and results back."""

@@ -1,0 +1,66 @@
+"""Handlers for collections as wholes."""
+
+from typing import Any
+
+from nearkin.core import wire
+from nearkin.v1 import collections_pb2 as pb
+from nearkin_server.collection.engine import Engine
+from nearkin_server.service.tokens import read_token, request_of, token
+
+_POLL_SECONDS = 1.0
+
+
+def create_collection(engine: Engine, request: pb.CreateCollectionRequest) -> Any:
+    stated = wire.read_settings(request.settings)
+    uid = engine.create(request.name, stated, request.exist_ok, request_of(request))
+    return pb.CreateCollectionResponse(info=_describe(engine, uid))
+
+
+def get_collection(engine: Engine, request: pb.GetCollectionRequest) -> Any:
+    return pb.GetCollectionResponse(info=_describe(engine, request.collection))
+
+
+def list_collections(engine: Engine, request: pb.ListCollectionsRequest) -> Any:
+    names = engine.names()
+    return pb.ListCollectionsResponse(
+        names=sorted(names.uids), aliases=names.aliases, uids=names.uids
+    )
+
+
+def drop_collection(engine: Engine, request: pb.DropCollectionRequest) -> Any:
+    engine.drop(request.name, request_of(request))
+    return pb.DropCollectionResponse()
+
+
+def set_aliases(engine: Engine, request: pb.SetAliasesRequest) -> Any:
+    engine.set_aliases(request.aliases, request.remove, request_of(request))
+    return pb.SetAliasesResponse()
+
+
+def wait_until_indexed(engine: Engine, request: pb.WaitUntilIndexedRequest) -> Any:
+    uid, position = read_token(request.token, 1) if request.token else (request.collection, None)
+    [collection] = engine.resolve(uid)
+    position = collection.reader().state.position if position is None else position
+    done = collection.wait_until_indexed(position, _POLL_SECONDS)
+    return pb.WaitUntilIndexedResponse(token="" if done else token(collection.uid, position))
+
+
+def optimize(engine: Engine, request: pb.OptimizeRequest) -> Any:
+    [collection] = engine.resolve(
+        *read_token(request.token, 0) if request.token else [request.collection]
+    )
+    done = collection.optimize(not request.token, _POLL_SECONDS)
+    return pb.OptimizeResponse(token="" if done else token(collection.uid))
+
+
+def _describe(engine: Engine, reference: str) -> pb.CollectionInfo:
+    [collection] = engine.resolve(reference)
+    schema, names = collection.reader().state.schema, engine.names()
+    info = pb.CollectionInfo(
+        name=(name := names.name(names.uid(collection.uid))),
+        uid=collection.uid,
+        aliases=names.aliases_of(name),
+        **vars(collection.status()),
+    )
+    wire.write_schema(info, schema)
+    return info

@@ -1,0 +1,92 @@
+"""Handlers that judge a collection by its own rows."""
+
+from typing import Any
+
+from nearkin.core import limits, wire
+from nearkin.core.columns import LABEL
+from nearkin.v1 import evaluate_pb2 as pb
+from nearkin_server.collection import writes
+from nearkin_server.collection.engine import Engine
+from nearkin_server.query import audit as auditing
+from nearkin_server.query import evaluation
+from nearkin_server.query.vote_options import task_for
+from nearkin_server.service.handlers.rows import where_of
+from nearkin_server.service.tokens import request_of
+from nearkin_server.shard.protocol import SearchParams
+from nearkin_server.storage.entries import DefaultVote
+
+_SAMPLE = 10_000
+_AUDIT_K = 20
+_FINDINGS = 100_000
+
+
+def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
+    [collection] = engine.resolve(request.collection)
+    reader, target = collection.reader(pinned=True), request.target or LABEL
+    task = task_for(reader.state.schema, target, wire.TASK.name(request.task))
+    rows = limits.check("sample", wire.optional(request, "sample", _SAMPLE), limits.SAMPLE, 2)
+    result = evaluation.evaluate(reader, task, SearchParams(where_of(request), target), rows)
+    response = pb.EvaluateResponse(
+        uid=collection.uid,
+        task=wire.TASK.number(task),
+        rows=result.rows,
+        curves=[
+            pb.Curve(vote=wire.VOTE.number(vote), temperature=temperature, scores=scores)
+            for (vote, temperature), scores in zip(result.rules, result.grid.tolist(), strict=True)
+        ],
+        best=pb.VoteChoice(
+            k=result.k, vote=wire.VOTE.number(result.rule.vote), temperature=result.rule.temperature
+        ),
+        score=result.score,
+        score_without_copies=result.score_without_copies,
+        copies=result.copies,
+    )
+    if result.confusion:
+        classes, true, predicted, counts = result.confusion
+        wire.write_column(response.classes, classes, packed=False)
+        response.confusion_true.extend(true.tolist())
+        response.confusion_predicted.extend(predicted.tolist())
+        response.confusion_counts.extend(counts.tolist())
+    if result.errors:
+        response.mae, response.rmse = result.errors
+    return response
+
+
+def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
+    [collection] = engine.resolve(request.collection)
+    writes.set_default_vote(collection, *read_default_vote(request), request_of(request))
+    return pb.SetDefaultVoteResponse()
+
+
+def read_default_vote(message: pb.SetDefaultVoteRequest) -> tuple[Any, str, DefaultVote]:
+    choice = message.choice
+    vote = DefaultVote(choice.k, wire.VOTE.name(choice.vote), wire.optional(choice, "temperature"))
+    return wire.TASK.name(message.task), message.target or LABEL, vote
+
+
+def audit(engine: Engine, request: pb.AuditRequest) -> Any:
+    [collection] = engine.resolve(request.collection)
+    reader, target = collection.reader(pinned=True), request.target or LABEL
+    result = auditing.audit(
+        reader,
+        task_for(reader.state.schema, target, wire.TASK.name(request.task)),
+        target,
+        SearchParams(where_of(request)),
+        limits.check("k", wire.optional(request, "k", _AUDIT_K), limits.AUDIT_K, 1),
+        wire.optional(request, "radius"),
+        limits.check("limit", wire.optional(request, "limit", _FINDINGS), limits.ROWS, 1),
+    )
+    response = pb.AuditResponse(rows=result.rows, radius=result.radius)
+    for message, finding in (
+        (response.suspect_labels, result.suspects),
+        (response.duplicates, result.duplicates),
+        (response.outliers, result.outliers),
+    ):
+        message.total = finding.total
+        wire.write_column(message.ids, finding.ids, packed=False)
+        wire.write_array(message.scores, finding.scores, packed=False)
+    wire.write_column(response.labels, result.labels, packed=False)
+    wire.write_column(response.suggested, result.suggested, packed=False)
+    wire.write_array(response.groups, result.groups, packed=False)
+    wire.write_column(response.rare_labels, result.rare, packed=False)
+    return response

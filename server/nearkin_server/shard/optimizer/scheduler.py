@@ -1,0 +1,86 @@
+"""The threads that do background work for every shard in a process."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, MutableSet
+from typing import Protocol
+
+logger = logging.getLogger(__name__)
+
+Task = Callable[[], None]
+
+_POLL_SECONDS = 0.1
+
+
+class Client(Protocol):
+    def next_merge(self) -> Task | None: ...
+
+    def next_autotune(self) -> Task | None: ...
+
+    def next_check(self) -> Task | None: ...
+
+
+class Scheduler:
+    """Of the two threads that merge, one at most takes a long job, so short ones never wait."""
+
+    def __init__(self, spare_memory: Callable[[], float]) -> None:
+        self.spare_memory = spare_memory
+        self.long_job = threading.Lock()
+        self.autotune_slot = threading.Lock()
+        self._clients: list[Client] = []
+        self._closed = False
+        self._woken = threading.Condition()
+        self._threads = [
+            # Daemons, so that a program which forgets to close its engine still ends.
+            threading.Thread(target=self._work, args=[ask], name=f"nearkin-{ask}", daemon=True)
+            for ask in ("next_merge", "next_merge", "next_autotune", "next_check")
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def add(self, client: Client) -> None:
+        with self._woken:
+            self._clients = [*self._clients, client]
+
+    def remove(self, client: Client) -> None:
+        with self._woken:
+            self._clients = [other for other in self._clients if other is not client]
+
+    def wake(self) -> None:
+        with self._woken:
+            self._woken.notify_all()
+
+    def close(self) -> None:
+        self._closed = True
+        self.wake()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, ask: str) -> None:
+        failing = weakref.WeakSet[Client]()
+        while not self._closed:
+            if not self._round(ask, failing):
+                with self._woken:
+                    if not self._closed:
+                        self._woken.wait(_POLL_SECONDS)
+
+    def _round(self, ask: str, failing: MutableSet[Client]) -> bool:
+        """Give each client a turn, and tell whether any had work.
+
+        One that fails is asked again in the next round, but logged only when it starts to fail.
+        """
+        worked = False
+        for client in self._clients:
+            try:
+                if task := getattr(client, ask)():
+                    task()
+                    worked = True
+            except Exception:
+                if client not in failing:
+                    logger.exception("background work failed, and will be tried again")
+                failing.add(client)
+            else:
+                if failing:
+                    failing.discard(client)
+        return worked

@@ -1,0 +1,135 @@
+"""The small protocol that every feature reads through. It speaks ids and columns, never row
+numbers, so one snapshot and a set of shards can both stand behind it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.core.columns import Column, join_columns
+from nearkin.core.expressions import Filter
+from nearkin.core.schema import Batch
+from nearkin.errors import Unavailable
+from nearkin_server.index.tuning.router import Call
+from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
+from nearkin_server.segment.sizes import bytes_in, check_reply
+from nearkin_server.storage.entries import CollectionState
+
+# Columns that every row has, under names that no field can take.
+#: When the row was last written: (log position, place in that write). It breaks distance ties.
+SEQ = "\0stamp"
+#: The stamp at which its id first came. A rewrite keeps it, so a scan meets each row once.
+CREATED_SEQ = "\0born"
+#: A hash of that, which orders the rows at random.
+SAMPLE_KEY = "\0lot"
+PLACE_BITS = 22
+#: Starts the name of a column of sizes; see `text_bytes_of`.
+TEXT_BYTES = "\0bytes"
+#: No stamp or lot is above this.
+LAST = 2**63 - 1
+
+
+def text_bytes_of(names: Sequence[str]) -> str:
+    """The name of a column that tells how much text each row has in these, without reading it."""
+    return "\0".join([TEXT_BYTES, *names])
+
+
+def sized_names(name: str) -> list[str]:
+    """The reverse of `text_bytes_of`."""
+    return name.split("\0")[2:]
+
+
+class SearchParams(NamedTuple):
+    """Which rows a read considers, and how surely a search finds the nearest of them."""
+
+    where: Filter | None = None
+    #: A column in which the rows must have a value.
+    having: str | None = None
+    #: 1 asks for exact search; None, for the collection's target.
+    recall: float | None = None
+    #: What made the queries. Each call earns its trust in an index by itself.
+    call: Call = "search"
+    #: How many of the rows found the caller expects to drop.
+    dropped: int = 0
+
+
+class Neighbors(NamedTuple):
+    """Each query's rows in turn, as flat columns."""
+
+    counts: Ints
+    distances: Doubles
+    columns: dict[str, Column]
+    plans: set[str]
+
+    @property
+    def table(self) -> Doubles:
+        """The distances by query, where the counts are equal."""
+        return self.distances.reshape(
+            len(self.counts), len(self.distances) // max(len(self.counts), 1)
+        )
+
+    def take(self, counts: Ints, places: slice | NDArray[Any]) -> "Neighbors":
+        columns = {name: column.take(places) for name, column in self.columns.items()}
+        return Neighbors(counts, self.distances[places], columns, self.plans)
+
+    @classmethod
+    def join(cls, parts: Sequence["Neighbors"]) -> "Neighbors":
+        """The parts of one reply, which together must keep to its limit."""
+        if len(parts) > 1:
+            check_reply(sum(bytes_in(part.columns) for part in parts))
+        return cls.stack(parts)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Neighbors"]) -> "Neighbors":
+        return cls(
+            np.concatenate([part.counts for part in parts]),
+            np.concatenate([part.distances for part in parts]),
+            join_columns([part.columns for part in parts]),
+            set().union(*(part.plans for part in parts)),
+        )
+
+
+class Classes(NamedTuple):
+    #: Sorted.
+    labels: Column
+    digest: str
+
+
+class Reader(Protocol):
+    """A collection at one position of its log."""
+
+    @property
+    def state(self) -> CollectionState: ...
+
+    def neighbours(
+        self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
+    ) -> Neighbors:
+        """For each query, the nearest min(k, matching) rows, with the named columns."""
+
+    def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
+        """Which of the ids exist, and the rows of those in the same order."""
+
+    def scan(
+        self,
+        order: str,
+        after: int,
+        limit: int,
+        params: SearchParams,
+        names: Sequence[str],
+        vectors: bool = False,
+        until: int = LAST,
+    ) -> Batch:
+        """The first rows above `after` and up to `until` by `CREATED_SEQ` or `SAMPLE_KEY`, with that column.
+
+        By `SAMPLE_KEY`, they are a random sample that does not depend on how rows are stored.
+        """
+
+    def count(self, params: SearchParams) -> int: ...
+
+    def classes(self, name: str) -> Classes:
+        """The distinct values of a column among live rows."""
+
+
+class Outdated(Unavailable):
+    """A shard no longer has the position that was asked for. The call can start again."""

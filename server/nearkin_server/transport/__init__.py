@@ -1,0 +1,1 @@
+"""How calls arrive: bytes in, bytes out."""

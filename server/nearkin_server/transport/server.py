@@ -1,0 +1,136 @@
+"""Starting and stopping the gRPC server."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import grpc
+import pyarrow
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
+
+from nearkin.core import limits
+from nearkin.core.rpc import SERVICE
+from nearkin.errors import FailedPrecondition, NearkinError
+from nearkin_server.collection.engine import Engine
+from nearkin_server.service.access import Keys, Listener
+from nearkin_server.service.dispatch import Dispatcher
+from nearkin_server.service.monitoring import Monitor
+from nearkin_server.transport.grpc_service import FLUSH_SECONDS, Service, fail
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 20
+_NO_LIMIT = 1 << 30
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would share the port
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    # Calls wait inside grpcio until the event loop takes them. Past 1,000 calls or 30 s it would
+    # turn them away as CANCELLED, which callers take for a broken connection and send again. Only
+    # the dispatcher is to refuse calls, so these limits are put out of reach.
+    ("grpc.server.max_pending_requests", _NO_LIMIT),
+    ("grpc.server.max_pending_requests_hard_limit", _NO_LIMIT),
+    ("grpc.server_max_unrequested_time_in_server", _NO_LIMIT),
+    # What bounds that wait instead is HTTP/2's limit on the calls of one connection. The rest of a
+    # flood stays with its sender, where it holds up nobody else. grpcio's "protection" would
+    # reset some calls that keep to the limit.
+    ("grpc.max_concurrent_streams", 2 * limits.QUEUED_CALLS),
+    ("grpc.http.overload_protection", 0),
+]
+
+
+@asynccontextmanager
+async def serving(engine: Engine, listener: Listener, monitor: Monitor) -> AsyncIterator[str]:
+    """Serve inside the block, at the address that it is given, and drain at its end."""
+    listener.check()
+    credentials, keys = listener.credentials(), Keys(listener)
+    dispatcher = Dispatcher(engine, monitor)
+    service, server = Service(dispatcher, keys, monitor), _new_server(listener)
+    if listener.native:
+        server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
+    else:
+        server.add_generic_rpc_handlers([service])
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    await health_service.set(SERVICE.full_name, "SERVING")
+    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(names, keys), server)
+    wanted = listener.address(listener.port)
+    try:
+        port = (
+            server.add_secure_port(wanted, credentials)
+            if credentials
+            else server.add_insecure_port(wanted)
+        )
+        await server.start()
+    except (RuntimeError, OSError):
+        raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+    monitor.engine = engine
+    try:
+        yield listener.address(port)
+    finally:
+        monitor.engine = None
+        await health_service.enter_graceful_shutdown()
+        stopping = asyncio.create_task(server.stop(_DRAIN_SECONDS))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(service.drain(), _DRAIN_SECONDS)
+        # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
+        await server.stop(FLUSH_SECONDS)
+        await stopping
+        dispatcher.close()
+
+
+async def serve_until_signalled(
+    engine: Engine, listener: Listener, monitor: Monitor, fields: dict[str, int]
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(engine, listener, monitor) as address:
+        tune_process()
+        logger.info("nearkin is ready on %s", address, extra={"fields": fields})
+        await stop.wait()
+
+
+def tune_process() -> None:
+    """Settings that suit a process which does nothing but serve."""
+    # By default a background thread may keep the interpreter from the event loop for 5 ms.
+    sys.setswitchinterval(0.00005)
+    pyarrow.array([0])  # It imports more at first use, which would stall a call.
+    gc.freeze()  # a full collection would walk every imported module, and stall calls
+    with suppress(ValueError):  # each collection holds three descriptors
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class _Reflection:
+    def __init__(self, names: list[str], keys: Keys) -> None:
+        self._open, self._keys = reflection.aio.ReflectionServicer(names), keys
+
+    async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
+        try:
+            self._keys.check(context)
+        except NearkinError as error:
+            await fail(context, error)
+        async for response in self._open.ServerReflectionInfo(requests, context):
+            yield response
+
+
+def _new_server(listener: Listener) -> Any:
+    if not listener.native:
+        return grpc.aio.server(options=_OPTIONS)
+    try:
+        import pygrpc_native.aio
+    except ImportError:
+        raise FailedPrecondition('--native needs the "native" extra of nearkin') from None
+    return pygrpc_native.aio.server(options=_OPTIONS)
