@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from nearkin.core import wire
 from nearkin.core.columns import ID, LABEL, Column, ColumnType, concatenate, join_columns, nulls
-from nearkin.core.schema import Dtype, IndexKind, Metric
+from nearkin.core.schema import IndexKind, MetricName
+from nearkin.core.vectors import Dtype
 from nearkin.errors import FailedPrecondition
 from nearkin.scale import Scale
 from nearkin.v1.search_pb2 import Neighbors
@@ -229,7 +230,7 @@ class CollectionInfo:
     uid: str
     aliases: tuple[str, ...]
     dim: int
-    metric: Metric
+    metric: MetricName
     dtype: Dtype
     scale: Scale | None
     shards: int

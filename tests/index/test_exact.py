@@ -4,8 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nearkin.core.vectors import lengths
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.exact import Flat, KdTree
-from nearkin_server.index.vectors import Allowed, Queries, Vectors, smallest
+from nearkin_server.index.top_k import nearest_of, smallest
+from nearkin_server.space.vectors import Queries, Vectors
 from tests import support
 
 SHAPES = {
@@ -50,7 +52,7 @@ def test_exact_search_is_exact_at_any_offset_or_scale(shape, metric, dtype, kind
     assert (np.abs(np.take_along_axis(table, found.rows, 1) - true) <= error).all()
     assert (np.abs(found.distances - true) <= error).all()
     # Down to the order of ties, it is what measuring every row gives.
-    scan = vectors.nearest_of(queries, np.tile(allowed.rows, (len(probes), 1)), k)
+    scan = nearest_of(vectors, queries, np.tile(allowed.rows, (len(probes), 1)), k)
     assert np.array_equal(found.rows, scan.rows)
 
 

@@ -8,12 +8,13 @@ import pytest
 from nearkin.core.schema import Settings
 from nearkin.core.vectors import lengths
 from nearkin_server import workers
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import Effort
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Goal
 from nearkin_server.index.tuning import choice
 from nearkin_server.index.tuning.calibration import Calibrator
-from nearkin_server.index.vectors import Allowed, Queries, Vectors
+from nearkin_server.space.vectors import Queries, Vectors
 from tests import support
 
 ROWS = 16_000

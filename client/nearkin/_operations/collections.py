@@ -11,7 +11,7 @@ from nearkin._operations.base import Handle, Operation
 from nearkin.core import limits, wire
 from nearkin.core.arguments import integer, number, text
 from nearkin.core.rpc import Rpc, request_id
-from nearkin.core.schema import IndexKind, Metric, Schema
+from nearkin.core.schema import IndexKind, MetricName, Schema
 from nearkin.errors import DeadlineExceeded, InvalidArgument
 from nearkin.results import CollectionInfo
 from nearkin.scale import Scale
@@ -25,7 +25,7 @@ def create_collection(
     name: str,
     dim: int,
     *,
-    metric: Metric | Literal["euclidean", "manhattan"] | None = None,
+    metric: MetricName | Literal["euclidean", "manhattan"] | None = None,
     index: IndexKind | None = None,
     recall: float | None = None,
     dtype: DTypeLike | None = None,

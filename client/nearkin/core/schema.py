@@ -19,19 +19,18 @@ from nearkin.core.columns import (
     check_ids,
     join_columns,
 )
-from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix, checked_lengths, conform
+from nearkin.core.vectors import STORED_DTYPES, Dtype, Floats, Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
 from nearkin.scale import Scale
 
-Metric = Literal["l2", "l1", "cosine", "dot"]
+MetricName = Literal["l2", "l1", "cosine", "dot"]
 IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
-Dtype = Literal["float32", "float64"]
 
 
 @dataclass(frozen=True)
 class Settings:
     dim: int
-    metric: Metric = "l2"
+    metric: MetricName = "l2"
     index: IndexKind = "auto"
     recall: float = 0.95
     dtype: Dtype = "float32"
@@ -41,7 +40,7 @@ class Settings:
 
     @cached_property
     def precision(self) -> np.dtype[Any]:
-        return FLOAT32 if self.dtype == "float32" else FLOAT64
+        return STORED_DTYPES[self.dtype]
 
 
 class Points(NamedTuple):

@@ -4,7 +4,7 @@ checks with it a whole call that it has to split."""
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from nearkin.errors import InvalidArgument
 Floats = NDArray[np.floating[Any]]
 
 FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
+Dtype = Literal["float32", "float64"]
+#: The types that a collection can store its vectors in.
+STORED_DTYPES: dict[Dtype, np.dtype[Any]] = {"float32": FLOAT32, "float64": FLOAT64}
 # Between vectors no longer than this, squared distances stay finite.
 LONGEST = {FLOAT32: 1e18, FLOAT64: 1e150}
 # Squares of numbers below this start to vanish in float64.
@@ -22,6 +25,8 @@ _TINY = 1e-140
 
 
 class Matrix(NamedTuple):
+    """Vectors as a user gave them, before they are checked against a collection."""
+
     #: Shape (rows, dim), in float32 or float64.
     values: Floats
     #: The names of the features, or none.

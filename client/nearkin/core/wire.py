@@ -12,8 +12,15 @@ from numpy.typing import NDArray
 from nearkin.core import limits
 from nearkin.core.columns import DTYPES, ID, LABEL, Column, ColumnType, nulls, objects, with_nulls
 from nearkin.core.expressions import FieldTest, Filter, Junction, Negation, Operator
-from nearkin.core.schema import Batch, Dtype, IndexKind, Metric, Schema, Settings, check_field_name
-from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix
+from nearkin.core.schema import (
+    Batch,
+    IndexKind,
+    MetricName,
+    Schema,
+    Settings,
+    check_field_name,
+)
+from nearkin.core.vectors import FLOAT64, STORED_DTYPES, Dtype, Floats, Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.scale import Scale
 from nearkin.v1 import collections_pb2, data_pb2, evaluate_pb2, filter_pb2, predict_pb2, search_pb2
@@ -48,7 +55,7 @@ class Enum(Generic[Name]):
 COLUMN_TYPE = Enum[ColumnType]("a column's type", data_pb2.ColumnType)
 DTYPE = Enum[Dtype]("dtype", data_pb2.Dtype)
 INDEX = Enum[IndexKind]("index", collections_pb2.IndexKind)
-METRIC = Enum[Metric]("metric", collections_pb2.Metric)
+METRIC = Enum[MetricName]("metric", collections_pb2.Metric)
 MISSING = Enum[str]("missing", data_pb2.Missing)
 OPERATOR = Enum[Operator]("the filter's operator", filter_pb2.Operator)
 STRATEGY = Enum[Any]("strategy", search_pb2.Strategy)
@@ -60,6 +67,7 @@ TYPE_NUMBERS: dict[ColumnType, Any] = {
     type: COLUMN_TYPE.number(None if type == "null" else type) for type in get_args(ColumnType)
 }
 _PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
+_DTYPE_NUMBERS = {dtype: DTYPE.number(name) for name, dtype in STORED_DTYPES.items()}
 _ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
 _PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
 
@@ -125,21 +133,21 @@ def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:
 
 def write_matrix(message: data_pb2.Vectors, matrix: Matrix, packed: bool = True) -> None:
     values, names = matrix
-    single = values.itemsize == 4
     message.rows, message.dim = values.shape
-    message.dtype = data_pb2.DTYPE_FLOAT32 if single else data_pb2.DTYPE_FLOAT64
+    message.dtype = _DTYPE_NUMBERS[values.dtype]
     if names:
         message.feature_names.extend(names)
     if packed:
         message.packed = values.tobytes()
     else:
-        (message.values if single else message.doubles).extend(values.ravel().tolist())
+        plain = message.doubles if values.dtype == FLOAT64 else message.values
+        plain.extend(values.ravel().tolist())
 
 
 def read_matrix(message: data_pb2.Vectors) -> Matrix:
     packed, rows, dim = message.packed, message.rows, message.dim
     singles, doubles = message.values, message.doubles
-    dtype = FLOAT64 if DTYPE.name(message.dtype) == "float64" else FLOAT32
+    dtype = STORED_DTYPES[DTYPE.name(message.dtype) or "float32"]
     data: Any = packed
     if singles or doubles:
         if packed or (singles and doubles):

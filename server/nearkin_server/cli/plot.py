@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import nearkin
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.output import printable
+from nearkin_server.space.metrics import METRICS
 
 _CLASSES = 10
 _POINTS = 1500
@@ -99,7 +100,7 @@ def _on_a_plane(
     vectors: NDArray[Any], info: nearkin.CollectionInfo
 ) -> tuple[NDArray[Any], list[str]]:
     points = info.scale.apply(vectors) if info.scale else vectors
-    if info.metric == "cosine":
+    if METRICS[info.metric].ignores_length:
         points = points / np.linalg.norm(points, axis=1, keepdims=True)
     if info.dim <= 2:
         names = [*(info.feature_names or ["feature 1", "feature 2"][: info.dim]), ""][:2]

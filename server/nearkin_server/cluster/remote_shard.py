@@ -16,10 +16,10 @@ from nearkin.errors import InvalidArgument
 from nearkin.v1 import shard_pb2 as pb
 from nearkin.v1.collections_pb2 import CollectionInfo
 from nearkin_server import workers
+from nearkin_server.arrays import Mask
 from nearkin_server.collection.engine import Engine, check_recall
 from nearkin_server.collection.status import Status
 from nearkin_server.index.tuning.router import Call
-from nearkin_server.index.vectors import Mask, Queries
 from nearkin_server.query.search import check_volume
 from nearkin_server.service.handlers.rows import where_of
 from nearkin_server.shard.protocol import (
@@ -33,6 +33,7 @@ from nearkin_server.shard.protocol import (
     SearchParams,
     sized_names,
 )
+from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.entries import CollectionState
 
 # A peer that stops answering is given up on when its heartbeat stops, not by this.

@@ -9,7 +9,8 @@ import xxhash
 from nearkin.core import limits
 from nearkin.core.columns import ID, Column
 from nearkin.core.schema import Batch
-from nearkin_server.index.vectors import Ints, Mask, Queries, smallest_at
+from nearkin_server.arrays import Ints, Mask
+from nearkin_server.index.top_k import smallest_at
 from nearkin_server.memory import within_budget
 from nearkin_server.segment.columns import factorise, scrambled
 from nearkin_server.segment.sizes import CELL_BYTES, bytes_in, check_reply, text_names
@@ -23,6 +24,7 @@ from nearkin_server.shard.protocol import (
     text_bytes_of,
 )
 from nearkin_server.shard.snapshot import classes_of
+from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import CollectionState
 

@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from nearkin.core.schema import Metric, Settings
+from nearkin.core.schema import MetricName, Settings
 from nearkin.core.vectors import Floats, checked_lengths, lengths
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.searcher import Goal
-from nearkin_server.index.transform import IndexTransform
 from nearkin_server.index.tuning.choice import Choice, choose_quickly, least_indexed_rows
-from nearkin_server.index.vectors import Allowed, Doubles, Ints, Queries, Vectors
+from nearkin_server.space.transform import IndexTransform
+from nearkin_server.space.vectors import Queries, Vectors
 
 
 class Finder:
     """Finds neighbours for an estimator, as a segment does for a collection."""
 
-    def __init__(self, rows: Floats, metric: Metric, recall: float) -> None:
+    def __init__(self, rows: Floats, metric: MetricName, recall: float) -> None:
         vectors = Vectors(rows, checked_lengths(rows, metric, "X"), metric)
         settings, choice = Settings(vectors.dim, metric, recall=recall), Choice("flat", "")
         if vectors.size >= least_indexed_rows(settings):
@@ -31,10 +33,10 @@ class Finder:
         values = np.ascontiguousarray(queries, vectors.values.dtype)
         sizes = checked_lengths(values, "l2", "X")
         # To scikit-learn, a zero vector is at cosine distance 1 from everything.
-        real = sizes > 0 if vectors.metric == "cosine" and not sizes.all() else slice(None)
+        real = sizes > 0 if vectors.metric.ignores_length and not sizes.all() else slice(None)
         distances, rows = np.ones((len(values), k)), np.tile(np.arange(k), (len(values), 1))
         if len(sizes[real]):
-            checked = Queries.of(values[real], sizes[real], vectors.metric)
+            checked = Queries.of(values[real], sizes[real], vectors.metric.name)
             with workers.Allowance():
                 rows[real], distances[real] = self._searcher.nearest(
                     checked, k, self._everything, self._goal, set()
@@ -45,7 +47,7 @@ class Finder:
         """The rows and the built index, without what is derived from them."""
         vectors = self._searcher.vectors
         indexes = [(own.index, own.arrays()) for own in self._searcher.indexes]
-        return vectors.values, vectors.metric, self._goal.recall, self._kind, indexes
+        return vectors.values, vectors.metric.name, self._goal.recall, self._kind, indexes
 
     def __setstate__(self, state: Any) -> None:
         rows, metric, recall, kind, parts = state

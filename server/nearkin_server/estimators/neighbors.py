@@ -14,15 +14,16 @@ from sklearn.utils import check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from nearkin.core.schema import Metric
+from nearkin.core.schema import MetricName
 from nearkin.core.vectors import lengths
+from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.estimators.finder import Finder
-from nearkin_server.index.vectors import Doubles, Ints, same_point
 from nearkin_server.predict import evaluation, votes
 from nearkin_server.predict.left_out import Candidates, Voters, first_of, leave_out
 from nearkin_server.predict.votes import Vote
+from nearkin_server.space.metrics import METRICS
 
-_METRICS: dict[Any, Metric] = {
+_METRICS: dict[Any, MetricName] = {
     ("minkowski", 1): "l1",
     ("minkowski", 2): "l2",
     **dict.fromkeys(["euclidean", "l2"], "l2"),
@@ -153,11 +154,11 @@ class _KNeighbors(MultiOutputMixin, BaseEstimator, ABC):  # type: ignore[misc]
         if self.algorithm not in ("auto", "ball_tree", "kd_tree", "brute"):
             raise ValueError(f"algorithm {self.algorithm!r} is not one of scikit-learn's")
 
-    def _own_metric(self, X: Any) -> Metric | None:
+    def _own_metric(self, X: Any) -> MetricName | None:
         if sparse.issparse(X) or self.metric_params or not isinstance(self.metric, str):
             return None
         metric = _METRICS.get(("minkowski", self.p) if self.metric == "minkowski" else self.metric)
-        has_zeros = metric == "cosine" and not lengths(X / 1).all()
+        has_zeros = metric and METRICS[metric].ignores_length and not lengths(X / 1).all()
         return None if has_zeros else metric
 
     def _weigh(self, distances: Doubles) -> Doubles:
@@ -170,7 +171,7 @@ class _KNeighbors(MultiOutputMixin, BaseEstimator, ABC):  # type: ignore[misc]
         distances, rows = self.kneighbors(X)
         return self._weigh(distances), [output[rows] for output in self._y.T]
 
-    def _best_k(self, metric: Metric | None) -> int:
+    def _best_k(self, metric: MetricName | None) -> int:
         if metric is None:
             raise ValueError('n_neighbors="auto" needs dense data, and l2, l1 or cosine distance')
         sample = np.random.default_rng(0).permutation(self.n_samples_fit_)[:_AUTO_SAMPLE]
@@ -179,7 +180,7 @@ class _KNeighbors(MultiOutputMixin, BaseEstimator, ABC):  # type: ignore[misc]
         def search(some: Ints, width: int) -> Candidates:
             found = Voters(*self._finder.kneighbors(queries[some], min(width, self.n_samples_fit_)))
             is_self = found.values == sample[some, None]
-            return Candidates(found, is_self, is_self | same_point(found.distances, metric))
+            return Candidates(found, is_self, is_self | (found.distances <= METRICS[metric].zero))
 
         distances, rows = leave_out(search, queries, evaluation.LARGEST_K).non_duplicates
         if not rows.size:

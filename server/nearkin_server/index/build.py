@@ -21,9 +21,9 @@ from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.index.transform import IndexTransform
 from nearkin_server.index.tuning.choice import KINDS, Choice, autotune, choose_quickly
-from nearkin_server.index.vectors import Vectors
+from nearkin_server.space.transform import IndexTransform
+from nearkin_server.space.vectors import Vectors
 
 # Raise this when the meaning of the files changes, as with a new effort grid or frame.
 _LAYOUT = 2

@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.copies import Copies
 from nearkin_server.index.kinds import EFFORT_GRID, Index
-from nearkin_server.index.transform import IndexTransform
-from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries
+from nearkin_server.index.top_k import Found, nearest_of
 from nearkin_server.lazy import cached_property
+from nearkin_server.space.transform import IndexTransform
+from nearkin_server.space.vectors import Queries
 
 #: The values of k at which an index is timed.
 TIMED_K = (1, 10, 100)
@@ -144,7 +147,7 @@ class CalibratedIndex:
                     first = passes[:, len(outliers) : len(outliers) + trusted]
                     passes &= (np.count_nonzero(first, axis=1) >= k)[:, None]
                 rows = np.where(passes, rows, -1)
-            found = self.transform.vectors.nearest_of(some, rows, k)
+            found = nearest_of(self.transform.vectors, some, rows, k)
             return copies.expand(found) if copies else found
 
         most = _CANDIDATES_AT_ONCE // depth + 1

@@ -4,7 +4,10 @@ import numpy as np
 
 from nearkin.core.vectors import extremes
 from nearkin_server import workers
-from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Mask, Vectors, smallest
+from nearkin_server.arrays import Doubles, Ints, Mask
+from nearkin_server.index.allowed import Allowed
+from nearkin_server.index.top_k import Found, smallest
+from nearkin_server.space.vectors import Vectors
 
 _BLOCK = 4096
 

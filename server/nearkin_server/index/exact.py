@@ -8,33 +8,34 @@ import numpy as np
 
 from nearkin.core.vectors import FLOAT64, Floats, lengths
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints, Singles
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.kinds import FAISS_METRICS
-from nearkin_server.index.transform import UNIT_TOLERANCE, IndexTransform
-from nearkin_server.index.vectors import (
-    FINE_COSINE,
-    Allowed,
-    Doubles,
-    Found,
-    Ints,
-    Queries,
-    Singles,
-    Vectors,
-    pointer,
-)
+from nearkin_server.index.top_k import Found, nearest_of
 from nearkin_server.lazy import cached_property
+from nearkin_server.space.metrics import UNIT_TOLERANCE
+from nearkin_server.space.transform import IndexTransform
+from nearkin_server.space.vectors import Queries, Vectors
 
 _PAIRS_AT_ONCE = 1 << 21
 _DIRECT_NUMBERS = 32
 _NUMBERS_PER_BLOCK = 1 << 22
 # Proposing costs about this much before it looks at a row.
 _SETUP_SECONDS = 8e-5
+# How far a direction that is computed in float64 can be from the true one.
+_DIRECTION_ERROR = 1e-13
 
 
 class Exact(ABC):
+    """Finds the true neighbours among one segment's rows. Any thread may use it."""
+
     kind: ClassVar[str]
 
     def __init__(self, vectors: Vectors) -> None:
         self.vectors = vectors
+        self._kernel_name = vectors.metric.kernel
+        #: Whether Faiss measures the distances that are reported, as it does for all but l1.
+        self._is_in_faiss = vectors.is_fast and self._kernel_name != "l1"
         # Twice the worst relative error of a float32 sum over the dimensions.
         self._error = (vectors.dim + 8) * 2.0**-23
 
@@ -68,7 +69,7 @@ class Exact(ABC):
 
     def _scan_seconds(self, queries: int, allowed: Allowed) -> float:
         vectors = self.vectors
-        pair = 1e-8 + vectors.dim * 0.25e-9 if vectors.fast else vectors.pair_seconds
+        pair = 1e-8 + vectors.dim * 0.25e-9 if self._is_in_faiss else vectors.pair_seconds
         return queries * allowed.count * pair
 
     def _proof_seconds(self, queries: int, k: int, allowed: Allowed) -> float:
@@ -96,19 +97,17 @@ class Exact(ABC):
         self, queries: Queries, k: int, width: int, allowed: Allowed
     ) -> tuple[Found, Ints]:
         rows, floor = self._propose(queries, width, allowed)
-        found = self.vectors.nearest_of(queries, rows, k)
+        found = nearest_of(self.vectors, queries, rows, k)
         kth = found.distances[:, -1]
         # The distances that we report are rounded too, and they decide the order.
-        slack = np.abs(kth)
-        if self.vectors.metric == "cosine" and self.vectors.fast:
-            slack = np.where(kth < FINE_COSINE / 2, kth, 1)
+        slack = self.vectors.metric.fast_error(kth) if self.vectors.is_fast else np.abs(kth)
         return found, np.flatnonzero(~(floor > kth + self._error * slack))
 
     def _scan(self, queries: Queries, k: int, allowed: Allowed) -> Found:
         def scan(chunk: slice) -> Found:
             some = queries.take(chunk)
             rows = allowed.rows[None] if some.size == 1 else np.tile(allowed.rows, (some.size, 1))
-            return self.vectors.nearest_of(some, rows, k)
+            return nearest_of(self.vectors, some, rows, k)
 
         seconds = self._scan_seconds(queries.size, allowed)
         most = max(_PAIRS_AT_ONCE // 8 // allowed.count, 1)
@@ -121,12 +120,12 @@ class Flat(Exact):
     kind = "flat"
 
     def __init__(self, vectors: Vectors, keep_copy: bool = True) -> None:
-        """Rows that are not in the frame are mapped once if `keep_copy`, else for each batch."""
+        """Rows that need a transform get it once if `keep_copy`, else for each batch."""
         super().__init__(vectors)
         self._keep_copy = keep_copy
         #: What one query and one row cost in the largest batch.
         self.least_pair_seconds = 1.3e-9 + vectors.dim * (
-            2e-10 if vectors.metric == "l1" else 2.5e-11
+            2e-10 if self._kernel_name == "l1" else 2.5e-11
         )
 
     @cached_property
@@ -142,17 +141,17 @@ class Flat(Exact):
         return self._block(slice(None))
 
     def _block(self, rows: slice | Ints) -> tuple[Singles, Singles]:
-        """Rows in the frame, and the term that each adds to its score."""
+        """Transformed rows, and the term that each adds to its score."""
         transform = self.transform
         block = transform.rows(rows)
-        if self.vectors.metric == "dot":
+        if self._kernel_name == "ip":
             # With all terms equal, the least |q|² + term - 2qx is the greatest product.
             return block, np.full(len(block), transform.radius**2, np.float32)
         sizes = self.vectors.lengths[rows] if transform.is_identity else lengths(block)
         return block, np.square(sizes).astype(np.float32)
 
     def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
-        reading = self.vectors.dim * (0.1e-9 if self.vectors.metric == "l1" else 0.6e-9)
+        reading = self.vectors.dim * (0.1e-9 if self._kernel_name == "l1" else 0.6e-9)
         return allowed.count * (reading + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
@@ -161,7 +160,7 @@ class Flat(Exact):
             scores, rows = self._direct(mapped, whole[0], width)
         elif whole and allowed.mask is None:
             scores, rows = self._kernel(mapped, *whole, width)
-        elif whole and allowed.mask is not None and allowed.share > 0.8 and self.vectors.fast:
+        elif whole and allowed.mask is not None and allowed.share > 0.8 and self._is_in_faiss:
             terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
             scores, rows = self._kernel(mapped, whole[0], terms, width)
         else:
@@ -178,8 +177,8 @@ class Flat(Exact):
 
     def _direct(self, queries: Singles, block: Singles, width: int) -> tuple[Singles, Ints]:
         """As `_kernel`, row by row. For a few short queries that beats a product of matrices."""
-        scores, rows = faiss.knn(queries, block, width, FAISS_METRICS[self.vectors.metric])
-        if self.vectors.metric == "dot":
+        scores, rows = faiss.knn(queries, block, width, FAISS_METRICS[self._kernel_name])
+        if self._kernel_name == "ip":
             scores = 2 * (self.transform.radius**2 - scores)
         return scores, rows
 
@@ -188,14 +187,19 @@ class Flat(Exact):
     ) -> tuple[Singles, Ints]:
         scores: Singles
         rows: Ints
-        if self.vectors.metric == "l1":
+        if self._kernel_name == "l1":
             scores, rows = faiss.knn(queries, block, width, faiss.METRIC_L1)
             return scores, rows
         count, dim = queries.shape
         scores, rows = np.empty((count, width), np.float32), np.empty((count, width), np.int64)
-        inputs = pointer(queries), pointer(block), dim, count, len(block), width
+        inputs = faiss.swig_ptr(queries), faiss.swig_ptr(block), dim, count, len(block), width
         faiss.knn_L2sqr_with_norms(
-            *inputs, pointer(scores), pointer(rows), pointer(terms), min(count, 1024), 1024
+            *inputs,
+            faiss.swig_ptr(scores),
+            faiss.swig_ptr(rows),
+            faiss.swig_ptr(terms),
+            min(count, 1024),
+            1024,
         )
         return scores, rows
 
@@ -203,19 +207,18 @@ class Flat(Exact):
         """The least true distance of a row that scored no better than the last one proposed."""
         transform, metric, error = self.transform, self.vectors.metric, self._error
         floor: Doubles
-        if metric == "dot":
+        if metric.kernel == "ip":
             square = transform.radius**2
             floor = (last - 2 * square - 6 * error * square) / (2 * transform.radius)
             return np.asarray(np.ldexp(floor, -transform.exponent) * queries.lengths)
         # A row that could matter is no farther from the origin than the query plus `last`.
-        if metric == "l1":
+        if metric.kernel == "l1":
             floor = last - error * (2 * np.abs(mapped).sum(axis=1, dtype=FLOAT64) + last) - 1e-36
         else:
-            rounding = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
-            floor = np.sqrt(np.maximum(last - rounding, 0))
-        if metric == "cosine":
-            return _cosine_floor(floor, 2 * UNIT_TOLERANCE if transform.centre is None else 1e-13)
-        return np.asarray(np.ldexp(floor, -transform.exponent))
+            lost = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
+            floor = np.sqrt(np.maximum(last - lost, 0))
+        rounding = 2 * UNIT_TOLERANCE if transform.centre is None else _DIRECTION_ERROR
+        return metric.from_kernel(np.ldexp(floor, -transform.exponent), rounding)
 
 
 class KdTree(Exact):
@@ -227,13 +230,13 @@ class KdTree(Exact):
         from scipy.spatial import cKDTree  # slow to import
 
         super().__init__(vectors)
-        peak = 1 if vectors.metric == "cosine" else vectors.lengths.max()
+        peak = 1 if vectors.metric.ignores_length else vectors.lengths.max()
         self._exponent = -int(np.frexp(peak)[1])
         points = self._map(vectors.values, vectors.lengths)
         self._tree: Any = cKDTree(points, balanced_tree=False)
 
     def _map(self, values: Floats, sizes: Doubles) -> Doubles:
-        points = values / sizes[:, None] if self.vectors.metric == "cosine" else values
+        points = self.vectors.metric.points(values, sizes)
         with np.errstate(over="ignore"):
             return np.ldexp(points, self._exponent, dtype=np.float64).clip(-1e150, 1e150)
 
@@ -248,13 +251,9 @@ class KdTree(Exact):
     def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         metric = self.vectors.metric
         points = self._map(queries.values, queries.lengths)
-        distances, rows = self._tree.query(points, width, p=1 if metric == "l1" else 2)
+        distances, rows = self._tree.query(points, width, p=1 if metric.kernel == "l1" else 2)
         rows = np.ascontiguousarray(rows, np.int64)
         if allowed.mask is not None:
             rows[~allowed.mask[rows]] = -1
         floor: Doubles = np.ldexp(distances[:, -1] * (1 - 1e-9) - 1e-150, -self._exponent)
-        return rows, _cosine_floor(floor, 1e-13) if metric == "cosine" else floor
-
-
-def _cosine_floor(chord: Doubles, slack: float) -> Doubles:
-    return np.square(np.maximum(chord - slack, 0)) / 2
+        return rows, metric.from_kernel(floor, _DIRECTION_ERROR)

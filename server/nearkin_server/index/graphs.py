@@ -8,9 +8,9 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from nearkin.core.schema import Metric
+from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.kinds import EFFORT_GRID, FAISS_METRICS, FaissIndex, Index
-from nearkin_server.index.vectors import Doubles, Ints, Singles
+from nearkin_server.space.metrics import Kernel
 
 _ENOUGH_RECALL = 0.998
 
@@ -48,13 +48,15 @@ class Graph(Index):
 
 
 class Hnsw(Graph, FaissIndex):
+    """Faiss's HNSW, over a copy of the rows. It is the only index that can serve l1."""
+
     kind = "hnsw"
-    metrics = ("l2", "l1", "cosine", "dot")
+    kernels = ("l2", "l1", "ip")
     read_flags = faiss.IO_FLAG_MMAP_IFC
 
     @classmethod
-    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
-        index = faiss.IndexHNSWFlat(points.shape[1], 16, FAISS_METRICS[metric])
+    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
+        index = faiss.IndexHNSWFlat(points.shape[1], 16, FAISS_METRICS[kernel])
         index.hnsw.efConstruction = 80
         index.add(points)
         return cls(index)
@@ -76,12 +78,12 @@ class Pipnn(Graph, FaissIndex):
     """Faiss's PiPNN graph, over 8-bit codes."""
 
     kind = "pipnn"
-    metrics = ("l2", "cosine", "dot")
+    kernels = ("l2", "ip")
     read_flags = faiss.IO_FLAG_MMAP_IFC
 
     @classmethod
-    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
-        index = faiss.index_factory(points.shape[1], "PiPNN48,SQ8", FAISS_METRICS[metric])
+    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
+        index = faiss.index_factory(points.shape[1], "PiPNN48,SQ8", FAISS_METRICS[kernel])
         index.train(points)
         index.add(points)
         return cls(index)
@@ -90,8 +92,8 @@ class Pipnn(Graph, FaissIndex):
     def row_bytes(cls, dim: int) -> int:
         return dim + 208
 
-    def extend(self, points: Singles, metric: Metric) -> Self:
-        return self.build(points, metric, "")  # it takes a single `add`
+    def extend(self, points: Singles, kernel: Kernel) -> Self:
+        return self.build(points, kernel, "")  # it takes a single `add`
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         parameters = faiss.SearchParametersPiPNN()
@@ -106,7 +108,7 @@ class Symphony(Graph):
     """SymphonyQG, from rabitqlib: each node holds codes of its neighbours, to scan with SIMD."""
 
     kind = "symphonyqg"
-    metrics = ("l2", "cosine", "dot")
+    kernels = ("l2", "ip")
     least_dim = 64
 
     def __init__(self, index: Any) -> None:
@@ -118,13 +120,13 @@ class Symphony(Graph):
         return bool(supported and importlib.util.find_spec("rabitqlib"))
 
     @classmethod
-    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
         from rabitqlib import SymqgIndex
 
         # Long vectors are searched faster as 8-bit codes, which take fewer reads of memory.
         dim = points.shape[1]
         bits: Any = 8 if dim >= 256 else 32
-        index = SymqgIndex(dim, nbits=bits, metric="ip" if metric == "dot" else "l2", seed=0)
+        index = SymqgIndex(dim, nbits=bits, metric="ip" if kernel == "ip" else "l2", seed=0)
         index.add(points, num_threads=faiss.omp_get_max_threads())
         return cls(index)
 
@@ -143,9 +145,9 @@ class Symphony(Graph):
     def save(self, path: Path) -> None:
         self._index.save(path)
 
-    def extend(self, points: Singles, metric: Metric) -> Self:
+    def extend(self, points: Singles, kernel: Kernel) -> Self:
         self._index = None  # it takes a single `add`, and two of them are large
-        return self.build(points, metric, "")
+        return self.build(points, kernel, "")
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         try:

@@ -6,9 +6,9 @@ from typing import Any, Self
 import faiss
 import numpy as np
 
-from nearkin.core.schema import Metric
+from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex
-from nearkin_server.index.vectors import Doubles, Ints, Singles
+from nearkin_server.space.metrics import Kernel
 
 _TRAINING_POINTS_PER_LIST = 64
 _PCA_SIZES = (32, 64, 96, 128, 192, 256)
@@ -27,7 +27,7 @@ class Ivf(FaissIndex):
     """
 
     kind = "ivf"
-    metrics = ("l2", "cosine", "dot")
+    kernels = ("l2", "ip")
 
     def __init__(self, index: Any) -> None:
         super().__init__(index)
@@ -40,23 +40,23 @@ class Ivf(FaissIndex):
         self._list_seconds += 0 if codes else size * (2e-9 + lists.d * 0.1e-9)
 
     @classmethod
-    def build(cls, points: Singles, metric: Metric, variant: str) -> Self:
+    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
         size, dim = points.shape
         nlist = max(round(math.sqrt(size)), 1)
         training = min(size, max(nlist * _TRAINING_POINTS_PER_LIST, 4096))
         sample = points[np.sort(np.random.default_rng(0).choice(size, training, replace=False))]
         if variant == "fine" and dim <= _UNCODED_DIM:
-            index = faiss.index_factory(dim, f"IVF{nlist},Flat", FAISS_METRICS[metric])
+            index = faiss.index_factory(dim, f"IVF{nlist},Flat", FAISS_METRICS[kernel])
             return cls._filled(index, [index.cp], sample, points)
         fine = variant == "fine" or dim <= _UNCODED_DIM
-        transform = None if fine or metric == "dot" else _principal_components(sample)
+        transform = None if fine or kernel == "ip" else _principal_components(sample)
         dim = transform.d_out if transform else dim
         per_code = 1 if dim <= (64 if fine else 32) else 2 if fine or dim <= 192 else 4
         codes = 2 * math.ceil(dim / per_code / 2)
         if codes * per_code != dim:
             transform = faiss.RemapDimensionsTransform(dim, codes * per_code, False)
-        recipe = f"IVF{nlist},PQ{codes}x4fs{'r' if fine and metric != 'dot' else ''}"
-        index = faiss.index_factory(codes * per_code, recipe, FAISS_METRICS[metric])
+        recipe = f"IVF{nlist},PQ{codes}x4fs{'r' if fine and kernel != 'ip' else ''}"
+        index = faiss.index_factory(codes * per_code, recipe, FAISS_METRICS[kernel])
         clusterings = [index.cp, index.pq.cp]
         index = faiss.IndexPreTransform(transform, index) if transform else index
         return cls._filled(index, clusterings, sample, points)

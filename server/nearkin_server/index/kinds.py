@@ -8,18 +8,17 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.schema import Metric
 from nearkin_server import workers
-from nearkin_server.index.vectors import Doubles, Ints, Singles
+from nearkin_server.arrays import Doubles, Ints, Singles
+from nearkin_server.space.metrics import Kernel
 
 #: The widths and depths that tuning tells apart.
 EFFORT_GRID: Ints = np.unique(np.round(1.07 ** np.arange(144)).astype(np.int64))
 
-FAISS_METRICS = {
+FAISS_METRICS: dict[Kernel, int] = {
     "l2": faiss.METRIC_L2,
-    "cosine": faiss.METRIC_L2,  # between directions
     "l1": faiss.METRIC_L1,
-    "dot": faiss.METRIC_INNER_PRODUCT,
+    "ip": faiss.METRIC_INNER_PRODUCT,
 }
 
 
@@ -31,14 +30,14 @@ class Index(ABC):
     """
 
     kind: ClassVar[str]
-    #: Faiss accepts other pairs of index and metric, and then aborts or answers wrongly.
-    metrics: ClassVar[tuple[Metric, ...]]
+    #: Faiss accepts other pairs of index and kernel, and then aborts or answers wrongly.
+    kernels: ClassVar[tuple[Kernel, ...]]
     #: Whether a row can be out of its reach although it is not far from the centre.
     can_lose_any_row: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
-    def build(cls, points: Singles, metric: Metric, variant: str) -> Self: ...
+    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self: ...
 
     @classmethod
     @abstractmethod
@@ -53,7 +52,7 @@ class Index(ABC):
     def save(self, path: Path) -> None: ...
 
     @abstractmethod
-    def extend(self, points: Singles, metric: Metric) -> Self:
+    def extend(self, points: Singles, kernel: Kernel) -> Self:
         """An index of `points`, which start with those that this one holds. It may be this one."""
 
     @abstractmethod
@@ -83,6 +82,8 @@ class Index(ABC):
 
 
 class FaissIndex(Index):
+    """An index that Faiss holds, saves and searches."""
+
     read_flags: ClassVar[int] = 0
 
     def __init__(self, index: Any) -> None:
@@ -100,7 +101,7 @@ class FaissIndex(Index):
         with path.open("wb") as file:
             faiss.write_index(self.index, faiss.PyCallbackIOWriter(file.write))
 
-    def extend(self, points: Singles, metric: Metric) -> Self:
+    def extend(self, points: Singles, kernel: Kernel) -> Self:
         self.index.add(points[self.index.ntotal :])
         return self
 

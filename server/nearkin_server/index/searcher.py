@@ -9,14 +9,16 @@ import numpy as np
 
 from nearkin.core.vectors import extremes
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import CalibratedIndex, Effort
 from nearkin_server.index.exact import Exact, Flat, KdTree
 from nearkin_server.index.kinds import EFFORT_GRID
-from nearkin_server.index.tuning.difficulty import comparable
+from nearkin_server.index.top_k import Found
 from nearkin_server.index.tuning.experience import Experience
 from nearkin_server.index.tuning.plans import Demand, Plan, make_plan
 from nearkin_server.index.tuning.router import STORED_ROWS, Call, Kind, Measured, Router, Searched
-from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries, Vectors
+from nearkin_server.space.vectors import Queries, Vectors
 
 #: The k that indexes are judged at.
 USUAL_K = 10
@@ -147,7 +149,7 @@ class Searcher:
         index, grid = self.indexes[first.index_number], router.plan.grid
         plans.add(index.index.kind + how)
         found = index.nearest(queries, k, allowed, first, trusted)
-        last = comparable(found.distances, queries, self.vectors.metric == "dot")[:, -1]
+        last = self.vectors.metric.comparable(found.distances[:, -1], queries.lengths)
         offsets = index.transform.offsets(queries)
         if len(last) == 1 and last[0] < math.inf:
             # Sorting queries by their levels would cost a lone one more than its searches do.

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin_server.predict.votes import Doubles, Ints, Tally, tally
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.predict.votes import Tally, tally
 
 #: The neighbours that decide between labels with equal votes, and that a set is drawn from.
 POOL = 64

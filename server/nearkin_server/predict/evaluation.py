@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin_server.predict.votes import Doubles, Ints, Ties, Vote
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.predict.votes import Ties, Vote
 
 LARGEST_K = 64
 #: Softmax is tried at these multiples of the data's own temperature.

@@ -1,11 +1,9 @@
 """Telling wrong labels, near-duplicates and outliers from each row's neighbours."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin_server.predict.votes import Doubles, Ints, tally
-
-Mask = NDArray[np.bool_]
+from nearkin_server.arrays import Doubles, Ints, Mask
+from nearkin_server.predict.votes import tally
 
 #: A number is suspect if it is this many typical errors from its neighbours' median.
 SUSPECT_ERROR = 4.0
@@ -48,11 +46,11 @@ def is_outlier(isolation: Doubles) -> Mask:
     return np.asarray(isolation > max(high + 3 * (high - low), 1.25 * middle))
 
 
-def duplicate_radius(farthest: Doubles, k: int, dim: int, squared: bool) -> float:
+def duplicate_radius(farthest: Doubles, k: int, dim: int, power: int) -> float:
     """A distance that rows seldom come within by chance, given some rows' k-th distances."""
     farthest = farthest[farthest > 0]
     share = min(0.1, (0.001 / k) ** (1 / dim))
-    return float(np.median(farthest) * share ** (1 + squared)) if len(farthest) else 0.0
+    return float(np.median(farthest) * share**power) if len(farthest) else 0.0
 
 
 def groups_of(rows: int, left: Ints, right: Ints) -> tuple[Ints, Ints]:

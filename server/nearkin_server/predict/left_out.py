@@ -7,9 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.vectors import Floats
-from nearkin_server.predict.votes import Doubles, Ints
-
-Mask = NDArray[np.bool_]
+from nearkin_server.arrays import Doubles, Ints, Mask
 
 _CANDIDATES_AT_ONCE = 1 << 20
 

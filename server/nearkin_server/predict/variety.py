@@ -3,11 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nearkin_server.predict.votes import Doubles, Ints
-
-Mask = NDArray[np.bool_]
+from nearkin_server.arrays import Doubles, Ints, Mask
 
 
 def cap_groups(groups: Ints, counted: Mask, cap: int) -> Mask:

@@ -3,10 +3,9 @@
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Doubles = NDArray[np.float64]
-Ints = NDArray[np.int64]
+from nearkin_server.arrays import Doubles, Ints
+
 Vote = Literal["majority", "mean", "weighted", "softmax"]
 Ties = Literal["nearest", "smallest"]
 

@@ -8,13 +8,15 @@ import numpy as np
 from nearkin.core.columns import ID, Column, nulls
 from nearkin.core.schema import Batch
 from nearkin.errors import InvalidArgument
-from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, same_point
+from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.predict import faults, votes
 from nearkin_server.predict.left_out import Voters, fingerprints, first_of
 from nearkin_server.query.search import queries_of
 from nearkin_server.query.vote_options import Task
 from nearkin_server.segment.columns import factorise
 from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, Reader, SearchParams
+from nearkin_server.space.metrics import METRICS
+from nearkin_server.space.vectors import Queries
 
 _NUMBERS_PER_PAGE = 1 << 22
 _SAMPLE = 512
@@ -49,8 +51,10 @@ def audit(
 ) -> Audit:
     if radius is not None and not 0 <= radius < np.inf:
         raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
-    if radius and reader.state.schema.settings.metric == "dot":
-        raise InvalidArgument('"dot" is no distance, so only exact copies are found; omit radius')
+    if radius and not METRICS[metric := reader.state.schema.settings.metric].is_distance:
+        raise InvalidArgument(
+            f'"{metric}" is no distance, so only exact copies are found; omit radius'
+        )
     survey = _Survey(reader, task, target, params._replace(call="evaluate"), k, radius)
     for first, page in survey.pages():
         survey.look_at(first, page)
@@ -93,6 +97,7 @@ class _Survey:
     ) -> None:
         self._reader, self._task, self._scope, self._k = reader, task, params, k
         self._settings = reader.state.schema.settings
+        self._metric = METRICS[self._settings.metric]
         self._voting = params._replace(having=target)
         self.size = size = reader.count(params)
         columns = reader.scan(CREATED_SEQ, -1, size, params, [ID, target]).columns
@@ -121,10 +126,9 @@ class _Survey:
             rows = self._born.searchsorted(sample.columns[CREATED_SEQ].values)
             distances, _ = self._others(self._queries(sample), rows, params)
             self._temperature = 4 * votes.natural_temperature(distances)
-            if radius is None and self._settings.metric != "dot":
-                squared = self._settings.metric == "cosine"
+            if radius is None and self._metric.is_distance:
                 self.radius = faults.duplicate_radius(
-                    distances[:, -1], k, self._settings.dim, squared
+                    distances[:, -1], k, self._settings.dim, self._metric.power
                 )
 
     def pages(self) -> Iterator[tuple[int, Batch]]:
@@ -136,12 +140,12 @@ class _Survey:
     def look_at(self, first: int, page: Batch) -> None:
         queries, rows = self._queries(page), np.arange(first, first + page.size)
         distances, others = self._others(queries, rows, self._scope)
-        if self._settings.metric == "dot":
+        if not self._metric.is_distance:
             # The largest products are not the nearest rows. What does harm there is a long row.
             self.isolation[rows], self._hashes[rows] = queries.lengths, fingerprints(queries.values)
         else:
             self.isolation[rows], self.nearest[rows] = distances.mean(axis=1), distances[:, 0]
-            near = (distances <= self.radius) | same_point(distances, self._settings.metric)
+            near = distances <= max(self.radius, self._metric.zero)
             self._pairs = np.hstack([self._pairs, [rows[near.nonzero()[0]], others[near]]])
             if self._pairs.shape[1] > 2 * self.size:  # one link for each row says as much
                 members, groups = faults.groups_of(self.size, *self._pairs)
@@ -161,7 +165,7 @@ class _Survey:
 
     def links(self) -> tuple[Ints, Ints]:
         """Pairs of rows that are near-duplicates."""
-        if self._settings.metric == "dot":
+        if not self._metric.is_distance:
             _, firsts, alike = np.unique(self._hashes, return_index=True, return_inverse=True)
             return np.arange(self.size), firsts[alike]
         left, right = self._pairs

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from nearkin.core.columns import Column
 from nearkin_server import workers
-from nearkin_server.index.vectors import Doubles, Ints
+from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.predict import evaluation, votes
 from nearkin_server.predict.evaluation import LARGEST_K, Rule
 from nearkin_server.predict.left_out import Voters
 from nearkin_server.query.leave_one_out import leave_one_out
 from nearkin_server.query.vote_options import PLAIN_VOTES, Task
 from nearkin_server.shard.protocol import Reader, SearchParams
+from nearkin_server.space.metrics import METRICS
 
 
 class Evaluation(NamedTuple):
@@ -39,7 +40,7 @@ def evaluate(reader: Reader, task: Task, params: SearchParams, rows: int) -> Eva
     trial = leave_one_out(reader, params, rows, LARGEST_K)
     others, non_duplicates, has_copy = trial.voters
     temperature = votes.natural_temperature(non_duplicates.distances[:, :10])
-    weighted = reader.state.schema.settings.metric != "dot"
+    weighted = METRICS[reader.state.schema.settings.metric].is_distance
     rules = evaluation.rules_to_try(PLAIN_VOTES[task], weighted, temperature)
     # Only the rows that have copies are predicted otherwise with them.
     others = Voters(*(array[has_copy] for array in others))

@@ -6,14 +6,16 @@ import numpy as np
 
 from nearkin.core.columns import ID, Column
 from nearkin.errors import FailedPrecondition
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.collection.statistics_cache import StatisticsCache
-from nearkin_server.index.vectors import Ints, Mask, Queries, same_point
 from nearkin_server.predict import votes
 from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, fingerprints, leave_out
 from nearkin_server.query.search import queries_of
 from nearkin_server.query.vote_options import no_voters
 from nearkin_server.segment.columns import factorise
 from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, Neighbors, Reader, SearchParams
+from nearkin_server.space.metrics import METRICS
+from nearkin_server.space.vectors import Queries
 
 _TEMPERATURE_ROWS = 64
 _TEMPERATURE_K = 10
@@ -48,7 +50,9 @@ def leave_one_out(reader: Reader, params: SearchParams, rows: int, k: int) -> Le
     if not sample.size:
         raise no_voters(reader, params)
     queries = queries_of(schema, sample.matrix)
-    names = [CREATED_SEQ, target, *[ID] * (schema.settings.metric == "dot")]
+    names = [CREATED_SEQ, target]
+    if not METRICS[schema.settings.metric].is_distance:
+        names.append(ID)  # Copies are then told by their vectors, which are read by id.
 
     def search(some: Ints, width: int) -> Candidates:
         own = queries if len(some) == queries.size else queries.take(some)
@@ -78,8 +82,8 @@ def natural_temperature(reader: Reader, statistics: StatisticsCache) -> float:
 
 def _copies(reader: Reader, queries: Queries, found: Neighbors) -> Mask:
     schema = reader.state.schema
-    if schema.settings.metric != "dot":
-        return same_point(found.table, schema.settings.metric)
+    if (metric := METRICS[schema.settings.metric]).is_distance:
+        return found.table <= metric.zero
     # A copy's product is the row's own square, and so may another row's be.
     copies = np.isclose(found.table, -np.square(queries.lengths)[:, None], rtol=1e-3, atol=0)
     ids, places = factorise(found.columns[ID].take(copies.ravel()))

@@ -9,7 +9,7 @@ from nearkin.core.columns import ID, Column
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch, Schema
 from nearkin.errors import NotFound
-from nearkin_server.index.vectors import Ints, Mask
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.segment.sizes import text_names
 from nearkin_server.shard.protocol import (
     CREATED_SEQ,

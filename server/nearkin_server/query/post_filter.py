@@ -10,7 +10,7 @@ from nearkin.core.columns import ID, Column
 from nearkin.core.schema import Schema
 from nearkin.errors import InvalidArgument
 from nearkin_server import workers
-from nearkin_server.index.vectors import Ints, Mask
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.predict.variety import cap_groups
 from nearkin_server.segment.columns import factorise, index_in
 from nearkin_server.shard.protocol import Neighbors

@@ -10,8 +10,8 @@ from nearkin.core.columns import ID, LABEL, Column
 from nearkin.core.vectors import Matrix
 from nearkin.errors import FailedPrecondition
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.collection.statistics_cache import StatisticsCache
-from nearkin_server.index.vectors import Doubles, Ints
 from nearkin_server.predict import conformal, votes
 from nearkin_server.predict.votes import Tally, Ties, Vote
 from nearkin_server.query.leave_one_out import LeaveOneOut, leave_one_out, natural_temperature

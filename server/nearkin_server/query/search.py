@@ -11,12 +11,14 @@ from nearkin.core.schema import Schema
 from nearkin.core.vectors import Floats, Matrix, lengths
 from nearkin.errors import InvalidArgument, NotFound
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.tuning.router import Call
-from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries, Vectors
 from nearkin_server.predict.variety import diversify, scaled_to_one
 from nearkin_server.query.paging import fetch
 from nearkin_server.query.post_filter import WIDENING, Exclusion, Fetch, PostFilter, overfetch
 from nearkin_server.shard.protocol import SEQ, Neighbors, Reader, SearchParams
+from nearkin_server.space.metrics import METRICS
+from nearkin_server.space.vectors import Queries, Vectors
 
 Strategy = Literal["average", "best"]
 
@@ -69,7 +71,8 @@ def within(
     reader: Reader, matrix: Matrix, radius: float, options: Options
 ) -> tuple[Neighbors, Mask]:
     """The nearest rows in range, up to k, and whether each query has more."""
-    if not np.isfinite(radius) or (radius < 0 and reader.state.schema.settings.metric != "dot"):
+    metric = METRICS[reader.state.schema.settings.metric]
+    if not np.isfinite(radius) or (radius < 0 and metric.is_distance):
         raise InvalidArgument(f"radius must be a finite distance, but is {radius}")
     queries, k = queries_of(reader.state.schema, matrix), options.k
     fetch = _nearest(reader, queries, options, "within")
@@ -197,7 +200,7 @@ def _diversified(reader: Reader, found: Neighbors, k: int, diversity: float) -> 
     dim = settings.dim
     # A model's scores stay the same when its items grow and its users shrink, but the products
     # of items do not. So under dot, both sides of the trade-off are made free of scale.
-    if settings.metric == "dot":
+    if not METRICS[settings.metric].is_distance:
         distances = scaled_to_one(distances)
 
     def pick(chunk: slice) -> Ints:
@@ -209,7 +212,7 @@ def _diversified(reader: Reader, found: Neighbors, k: int, diversity: float) -> 
         def distances_from(last: Ints) -> Doubles:
             picked = rows[:, 0] + last
             apart = pool.distances(pool.as_queries(picked), rows)
-            if settings.metric == "dot":
+            if not pool.metric.is_distance:
                 apart = apart / sizes / sizes.take(picked)[:, None]
             return apart
 
@@ -262,17 +265,17 @@ def _read_examples(
 
 def _average(schema: Schema, likes: _Weighted, dislikes: _Weighted | None) -> Queries:
     settings = schema.settings
+    metric = METRICS[settings.metric]
 
     def mean(side: _Weighted) -> Floats:
         shares = side.weights / side.weights.sum()
-        if settings.metric == "cosine":  # a vector's length says nothing there
-            shares = shares / side.queries.lengths
-        return np.asarray(np.einsum("i,ij->j", shares, side.queries.values))
+        points = metric.points(side.queries.values, side.queries.lengths)
+        return np.asarray(np.einsum("i,ij->j", shares, points))
 
     target = 2 * mean(likes) - mean(dislikes) if dislikes else mean(likes)
     values = target.astype(settings.precision)[None]
     size = lengths(values)
-    if settings.metric == "cosine" and size[0] < 1e-7:
+    if metric.ignores_length and size[0] < 1e-7:
         raise InvalidArgument("the examples cancel out, and leave no direction to search in")
     return Queries.of(values, size, settings.metric)
 

@@ -11,6 +11,7 @@ from nearkin.core.schema import Schema
 from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin_server.predict.votes import Vote
 from nearkin_server.shard.protocol import Reader, SearchParams
+from nearkin_server.space.metrics import METRICS
 from nearkin_server.storage.entries import CollectionState, DefaultVote
 
 Task = Literal["classify", "regress"]
@@ -48,8 +49,8 @@ def settle(state: CollectionState, task: Task, options: VoteOptions) -> DefaultV
     vote = options.vote or default.vote
     if vote not in (plain, "weighted", "softmax"):
         raise InvalidArgument(f'vote="{vote}" is not for {task}; use "{plain}"')
-    if vote == "weighted" and state.schema.settings.metric == "dot":
-        raise InvalidArgument('1 / distance means nothing under "dot"; use vote="softmax"')
+    if vote == "weighted" and not METRICS[metric := state.schema.settings.metric].is_distance:
+        raise InvalidArgument(f'1 / distance means nothing under "{metric}"; use vote="softmax"')
     if temperature is None:
         temperature = default.temperature if vote == "softmax" else None
     elif vote != "softmax":

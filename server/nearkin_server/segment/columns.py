@@ -10,7 +10,7 @@ import xxhash
 
 from nearkin.core.columns import Column, ColumnType, concatenate, nulls
 from nearkin_server import workers
-from nearkin_server.index.vectors import Ints
+from nearkin_server.arrays import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.sizes import CELL_BYTES
 from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from nearkin.core.vectors import Floats
-from nearkin_server.index.vectors import Allowed, Vectors
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.arrow import ARROW_TYPES
 
 _BLOCK_BYTES = 4 << 20
@@ -52,7 +53,9 @@ class Merge:
         parts_data = [segment.data for segment in self._segments]
         lengths = self._ordered([data.points.lengths for data in parts_data])
         keys = self._cells([data.keys for data in parts_data])
-        return SegmentData(vectors, Vectors(points, lengths, parts_data[0].points.metric), keys)
+        return SegmentData(
+            vectors, Vectors(points, lengths, parts_data[0].points.metric.name), keys
+        )
 
     def in_memory(self) -> Segment:
         parts_data = [segment.data for segment in self._segments]

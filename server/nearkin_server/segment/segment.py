@@ -11,12 +11,14 @@ import pyarrow as pa
 from nearkin.core.columns import ID, Column, ColumnType, nulls
 from nearkin.core.vectors import Floats
 from nearkin_server import workers
+from nearkin_server.arrays import Ints
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.index.vectors import Allowed, Ints, Vectors
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import StoredColumn, scrambled, sorted_distinct
 from nearkin_server.segment.filters import Condition
 from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, SEQ, TEXT_BYTES, sized_names
+from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.files import File
 from nearkin_server.storage.records import Indexing
 

@@ -15,11 +15,12 @@ from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin.errors import DataLoss
 from nearkin_server.index import build
-from nearkin_server.index.vectors import Allowed, Vectors
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.segment.column_files import ColumnFiles
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage import arrow
 from nearkin_server.storage.files import File, Files, new_prefix
 from nearkin_server.storage.records import IndexFiles, Indexing, SegmentRecord, index_files

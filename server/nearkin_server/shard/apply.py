@@ -6,12 +6,13 @@ import numpy as np
 
 from nearkin.core.columns import ID, Column, concatenate, nulls
 from nearkin.core.schema import Batch, Schema
-from nearkin_server.index.vectors import Mask, Vectors
+from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.shard.protocol import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.snapshot import Places, Snapshot
+from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import Entry
 

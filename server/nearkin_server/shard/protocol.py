@@ -11,9 +11,10 @@ from nearkin.core.columns import Column, join_columns
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch
 from nearkin.errors import Unavailable
+from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.tuning.router import Call
-from nearkin_server.index.vectors import Doubles, Ints, Mask, Queries
 from nearkin_server.segment.sizes import bytes_in, check_reply
+from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.entries import CollectionState
 
 # Columns that every row has, under names that no field can take.
@@ -120,9 +121,10 @@ class Reader(Protocol):
         vectors: bool = False,
         until: int = LAST,
     ) -> Batch:
-        """The first rows above `after` and up to `until` by `CREATED_SEQ` or `SAMPLE_KEY`, with that column.
+        """The first rows above `after` and up to `until` in the column `order`, with that column.
 
-        By `SAMPLE_KEY`, they are a random sample that does not depend on how rows are stored.
+        It is `CREATED_SEQ` or `SAMPLE_KEY`. By the second, the rows are a random sample that
+        does not depend on how they are stored.
         """
 
     def count(self, params: SearchParams) -> int: ...

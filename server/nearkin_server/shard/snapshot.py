@@ -11,14 +11,17 @@ from nearkin.core.columns import ID, Column, concatenate, nulls
 from nearkin.core.schema import Batch
 from nearkin.core.vectors import Matrix
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints, Mask
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal
-from nearkin_server.index.vectors import Allowed, Doubles, Ints, Mask, Queries, smallest_at
+from nearkin_server.index.top_k import smallest_at
 from nearkin_server.memory import within_budget
 from nearkin_server.segment.columns import digest, sorted_distinct
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import CELL_BYTES, check_reply, text_names
 from nearkin_server.shard.protocol import LAST, Classes, Neighbors, SearchParams
+from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.arrow import from_arrow
 from nearkin_server.storage.entries import CollectionState
 

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
+from nearkin_server.arrays import Doubles, Ints, Singles
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import (
     KEPT_RANKS,
     TIMED_K,
@@ -21,10 +23,9 @@ from nearkin_server.index.calibrated import (
 from nearkin_server.index.copies import find_originals
 from nearkin_server.index.exact import Flat
 from nearkin_server.index.kinds import EFFORT_GRID, Index
-from nearkin_server.index.tuning.difficulty import comparable
 from nearkin_server.index.tuning.plans import efficient_efforts, misses
-from nearkin_server.index.vectors import Allowed, Doubles, Ints, Queries, Singles, Vectors
 from nearkin_server.lazy import cached_property
+from nearkin_server.space.vectors import Queries, Vectors
 
 #: Fewer distinct rows leave too small a sample to calibrate on.
 LEAST_ROWS = 4096
@@ -78,9 +79,9 @@ class Calibrator:
 
     def calibrate(self, kind: type[Index], variant: str, recall: float) -> CalibratedIndex:
         """Build an index without the held-out rows, and measure it."""
-        metric, transform = self.vectors.metric, self.flat.transform
+        kernel, transform = self.vectors.metric.kernel, self.flat.transform
         index = self._on_all_threads(
-            lambda: kind.build(self._points[: self._kept], metric, variant)
+            lambda: kind.build(self._points[: self._kept], kernel, variant)
         )
         # An index is of no use where it takes half as long as exact search.
         most_seconds = max(self.flat.seconds(1, 1, Allowed(self.vectors.size)) / 2, _LEAST_SECONDS)
@@ -92,8 +93,8 @@ class Calibrator:
 
     def complete(self, calibrated: CalibratedIndex) -> CalibratedIndex:
         """Put the held-out rows into an index, and set apart the rows that it cannot find."""
-        metric = self.vectors.metric
-        index = self._on_all_threads(lambda: calibrated.index.extend(self._points, metric))
+        kernel = self.vectors.metric.kernel
+        index = self._on_all_threads(lambda: calibrated.index.extend(self._points, kernel))
         calibrated.index = index
         lost = self._lost_positions(calibrated)
         calibrated.outliers, calibrated.rows = self._rows[lost], self._rows.copy()
@@ -136,7 +137,7 @@ class Calibrator:
             suspects, gaps = suspects[gaps > 0], gaps[gaps > 0]
         # Scoring a row costs every query some time, so only those that lie far out are worth it.
         held_out = self._truths[0].distances[self._truths[0].families == Family.HELD_OUT]
-        usual = 0 if vectors.metric == "dot" else np.quantile(held_out[:, 0], 0.99)
+        usual = np.quantile(held_out[:, 0], 0.99) if vectors.metric.is_distance else 0
         worst = np.argsort(-gaps)[:_MOST_OUTLIERS]
         return suspects[worst[gaps[worst] > usual]]
 
@@ -158,8 +159,7 @@ class Calibrator:
         def mean(size: int) -> Doubles:
             total = np.zeros((count, vectors.dim))
             for rows in rng.choice(self._rows[: self._kept], (size, count)):
-                scale = vectors.lengths[rows, None] if vectors.metric == "cosine" else 1
-                total += vectors.values[rows] / scale
+                total += vectors.metric.points(vectors.values[rows], vectors.lengths[rows])
             return total / size
 
         families: dict[Family, Floats] = {family: mean(size) for family, size in _MEANS.items()}
@@ -182,7 +182,7 @@ class Calibrator:
         sizes = lengths(values)
         order = np.flatnonzero(sizes > 0)  # Rows can cancel out, and leave no direction.
         order = order[places[order].argsort(kind="stable")]
-        queries = Queries.of(values[order], sizes[order], vectors.metric)
+        queries = Queries.of(values[order], sizes[order], vectors.metric.name)
 
         # Each query is searched once, for as many neighbours as its deepest sample needs.
         truths, start, parts = [], 0, []
@@ -196,7 +196,7 @@ class Calibrator:
             truth = _Truth(
                 families=labels[order[:end]],
                 offsets=transform.offsets(some),
-                distances=comparable(distances, some, vectors.metric == "dot"),
+                distances=vectors.metric.comparable(distances, some.lengths[:, None]),
                 mapped=transform.queries(some),
                 neighbours=position[rows],
             )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin.errors import InvalidArgument
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import CalibratedIndex, Family
 from nearkin_server.index.exact import Flat, KdTree
 from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
@@ -15,7 +16,8 @@ from nearkin_server.index.kinds import Index
 from nearkin_server.index.searcher import USUAL_K, Goal, Searcher
 from nearkin_server.index.tuning.calibration import LEAST_ROWS, Calibrator, timed, usual_effort
 from nearkin_server.index.tuning.plans import Demand
-from nearkin_server.index.vectors import Allowed, Vectors
+from nearkin_server.space.metrics import METRICS
+from nearkin_server.space.vectors import Vectors
 
 KINDS: dict[str, type[Index]] = {kind.kind: kind for kind in (Ivf, Hnsw, Pipnn, Symphony)}
 
@@ -45,9 +47,10 @@ class Choice:
 
 
 def check_pair(settings: Settings) -> None:
-    if settings.index == "kdtree" and settings.metric == "dot":
-        raise InvalidArgument('index="kdtree" needs a true distance, which "dot" is not')
-    if settings.index in KINDS and settings.metric not in KINDS[settings.index].metrics:
+    metric = METRICS[settings.metric]
+    if settings.index == "kdtree" and not metric.is_distance:
+        raise InvalidArgument(f'index="kdtree" needs a true distance, which "{metric.name}" is not')
+    if settings.index in KINDS and not _serves(KINDS[settings.index], settings):
         raise InvalidArgument(
             f'index="{settings.index}" cannot serve metric="{settings.metric}"; use "auto"'
         )
@@ -65,7 +68,7 @@ def least_indexed_rows(settings: Settings) -> float:
 
 
 def builds_graph(settings: Settings) -> bool:
-    return settings.index == "hnsw" or (settings.metric == "l1" and not _takes_tree(settings))
+    return settings.index == "hnsw" or not (_serves(Ivf, settings) or _takes_tree(settings))
 
 
 def choose_quickly(
@@ -82,7 +85,7 @@ def choose_quickly(
         "it was asked for" if named else "it is quick to build; optimize() looks for a faster one"
     )
     entries: list[tuple[type[Index], str]] = [(Hnsw, "")] if builds_graph(settings) else []
-    if settings.metric in Ivf.metrics:
+    if _serves(Ivf, settings):
         entries += [(Ivf, "compact"), (Ivf, "fine")]
     for kind, variant in entries:
         index = calibrator.calibrate(kind, variant, settings.recall)
@@ -148,8 +151,12 @@ def _reaches(index: CalibratedIndex, recall: float) -> bool:
     return usual_effort(index, USUAL_K, wanted)[1] >= wanted
 
 
+def _serves(kind: type[Index], settings: Settings) -> bool:
+    return METRICS[settings.metric].kernel in kind.kernels
+
+
 def _takes_tree(settings: Settings) -> bool:
-    few = settings.dim <= _TREE_DIM and settings.metric != "dot"
+    few = settings.dim <= _TREE_DIM and METRICS[settings.metric].is_distance
     return settings.index == "kdtree" or (settings.index == "auto" and few)
 
 
@@ -158,13 +165,13 @@ def _candidates(
 ) -> Iterator[tuple[str, Choice | str]]:
     """Each candidate by name: built and calibrated, or why it is out."""
     yield "flat", Choice("flat", "")
-    if settings.dim <= _TREE_AUTOTUNE_DIM and settings.metric != "dot":
+    if settings.dim <= _TREE_AUTOTUNE_DIM and METRICS[settings.metric].is_distance:
         yield "kdtree", Choice("kdtree", "")
     if settings.recall >= 1 or calibrator.distinct < LEAST_ROWS:
         return
     entries: list[tuple[type[Index], str]] = [(Ivf, "compact"), (Ivf, "fine")]
     # Each Faiss graph is tried only where it can win, since a graph is slow to build.
-    if settings.metric == "l1" or settings.dim < Symphony.least_dim:
+    if not _serves(Pipnn, settings) or settings.dim < Symphony.least_dim:
         entries.append((Hnsw, ""))
     else:
         entries.append((Pipnn, ""))
@@ -172,7 +179,7 @@ def _candidates(
         entries.append((Symphony, ""))
     for kind, variant in entries:
         name = f"{kind.kind} {variant}".strip()
-        if settings.metric not in kind.metrics:
+        if not _serves(kind, settings):
             continue
         if calibrator.distinct * kind.row_bytes(settings.dim) > memory:
             yield name, "is over the memory budget"

@@ -10,7 +10,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from nearkin_server.index.vectors import Doubles, Ints, Queries
+from nearkin_server.arrays import Doubles, Ints
 
 # The edges of the bins, in interquartile ranges from the median of held-out rows. They are
 # narrow where most queries lie and grow outwards, so that few bins cover every scale.
@@ -41,13 +41,6 @@ class DifficultyGrid:
         distances, offsets = self._lists
         row = bisect_left(distances, distance)
         return row * SHAPE[1] + (bisect_left(offsets, offset) if row >= _NEAR_ROWS else 0)
-
-
-def comparable(distances: Doubles, queries: Queries, is_product: bool) -> Doubles:
-    """Distances of shape (queries, any), without the query's length, which scales a product."""
-    if not is_product:
-        return distances
-    return distances / np.where(queries.lengths > 0, queries.lengths, 1)[:, None]
 
 
 def with_neighbours(values: Doubles) -> Doubles:

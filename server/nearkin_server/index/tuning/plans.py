@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin_server.arrays import Doubles, Mask
 from nearkin_server.index.calibrated import KEPT_RANKS, CalibratedIndex, Effort, Family, Sample
 from nearkin_server.index.kinds import EFFORT_GRID
 from nearkin_server.index.tuning.difficulty import CELLS, DifficultyGrid
 from nearkin_server.index.tuning.policy import Evidence, Policy, choose_policy, standard_error
-from nearkin_server.index.vectors import Doubles, Mask
 
 # The first searches that are tried miss about this many times what the target allows.
 _FIRST_MISSES = (1.7, 1.3, 1, 0.75)

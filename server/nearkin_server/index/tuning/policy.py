@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.calibrated import Family
 from nearkin_server.index.tuning.difficulty import CELLS, with_neighbours
-from nearkin_server.index.vectors import Doubles, Ints, Mask
 
 #: The live queries that are kept for each cell. That many replace its calibration entirely.
 LIVE_WINDOW = 128

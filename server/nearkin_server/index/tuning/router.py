@@ -7,11 +7,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import Family
+from nearkin_server.index.top_k import Found
 from nearkin_server.index.tuning.difficulty import CELLS
 from nearkin_server.index.tuning.plans import Demand, Plan
 from nearkin_server.index.tuning.policy import LEAST_OWN, LIVE_WINDOW, Evidence, ages
-from nearkin_server.index.vectors import Allowed, Doubles, Found, Ints, Queries
+from nearkin_server.space.vectors import Queries
 
 #: What made a search's queries. "source" is `similar` with another collection's vectors, "best" is
 #: that strategy of `recommend`, and "evaluate" is any job that searches with the stored rows.

@@ -7,6 +7,7 @@ from nearkin.core.columns import LABEL
 from nearkin.v1 import evaluate_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.routing import Route
 from nearkin_server.query import audit as auditing
 from nearkin_server.query import evaluation
 from nearkin_server.query.vote_options import task_for
@@ -53,8 +54,8 @@ def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
 
 
 def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
-    [collection] = engine.resolve(request.collection)
-    writes.set_default_vote(collection, *read_default_vote(request), request_of(request))
+    route = Route(engine, request.collection)
+    writes.set_default_vote(route, *read_default_vote(request), request_of(request))
     return pb.SetDefaultVoteResponse()
 
 

@@ -6,8 +6,8 @@ from nearkin.core import wire
 from nearkin.core.columns import LABEL, Column
 from nearkin.v1 import predict_pb2 as pb
 from nearkin_server import workers
+from nearkin_server.arrays import Ints
 from nearkin_server.collection.engine import Engine
-from nearkin_server.index.vectors import Ints
 from nearkin_server.predict.votes import Ties
 from nearkin_server.query import predictions
 from nearkin_server.query.predictions import VoteResult

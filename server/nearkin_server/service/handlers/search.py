@@ -10,8 +10,8 @@ from nearkin.core import limits, wire
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import search_pb2 as pb
 from nearkin_server import workers
+from nearkin_server.arrays import Ints
 from nearkin_server.collection.engine import Engine, check_recall
-from nearkin_server.index.vectors import Ints
 from nearkin_server.query import search as searching
 from nearkin_server.query.post_filter import Exclusion
 from nearkin_server.query.search import Examples, Options

@@ -1,0 +1,209 @@
+"""The metrics. A new one is a class here and a row of `METRICS`, once it has a name in
+`nearkin.core.schema.MetricName` and in the protos."""
+
+from abc import ABC, abstractmethod
+from itertools import product
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+
+from nearkin.core.schema import MetricName
+from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, extremes, lengths
+from nearkin_server.arrays import Doubles, Ints, Mask, Singles
+from nearkin_server.faiss_loader import faiss
+
+#: What an index compares rows by, once they are transformed: a distance, or the inner product.
+Kernel = Literal["l2", "l1", "ip"]
+
+#: Rows whose length is this close to 1 serve as their own directions.
+UNIT_TOLERANCE = 1e-6
+NUMBERS_PER_BLOCK = 1 << 16
+# Float32 cannot be trusted with a smaller square or product, nor with a smaller 1 - cos.
+_VANISHING = 1e-30
+_FINE_COSINE = 0.01
+_ONE = np.array(1, np.float32)
+
+_pointer = faiss.swig_ptr
+
+
+class KernelRows(NamedTuple):
+    """Float32 rows, in the form that a metric's fast kernel takes them."""
+
+    values: Floats
+    #: Where they start, for Faiss.
+    address: Any
+    #: What the metric has worked out about each row, if anything.
+    factors: Singles | None = None
+
+
+class Metric(ABC):
+    """How far apart two vectors are, and what follows from that for searching and voting.
+
+    Smaller is always nearer. Metrics hold no state, so any thread may use them.
+    """
+
+    name: ClassVar[MetricName]
+    kernel: ClassVar[Kernel]
+    #: Whether it is never negative, and is 0 from a vector to itself. Trees, radii, votes by
+    #: 1 / distance and the search for near-duplicates all need that.
+    is_distance: ClassVar[bool] = True
+    #: Whether only a vector's direction counts, so that a zero vector has no place.
+    ignores_length: ClassVar[bool] = False
+    #: It grows with this power of the gap between two nearby points.
+    power: ClassVar[int] = 1
+    #: Up to this distance, two vectors are the same point apart from rounding.
+    zero: ClassVar[float] = 0
+
+    @abstractmethod
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        """The distance between each row of `left` and that of `right`. It may change `left`."""
+
+    @abstractmethod
+    def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        """Distances from each query to its rows in float32, and those that are too imprecise.
+
+        The queries come from `kernel_queries`. Row -1 is at infinity.
+        """
+
+    def kernel_rows(self, values: Floats, sizes: Doubles) -> KernelRows | None:
+        """Prepare float32 rows for `fast`; None if it cannot measure them."""
+        return KernelRows(values, _pointer(values))
+
+    def kernel_queries(self, values: Floats, sizes: Doubles) -> Floats:
+        return values
+
+    def points(self, values: Floats, sizes: Doubles) -> Floats:
+        """Vectors in the form in which they are averaged and indexed."""
+        return values
+
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        """A lower bound on this metric, from one on the kernel's distance between `points`."""
+        return distances
+
+    def fast_error(self, distances: Doubles) -> Doubles:
+        """What the relative error of `fast` applies to."""
+        return np.abs(distances)
+
+    def comparable(self, distances: Doubles, query_lengths: Doubles) -> Doubles:
+        """Distances in a form that can be compared between queries of these lengths."""
+        return distances
+
+
+class Euclidean(Metric):
+    """The straight-line distance, not its square."""
+
+    name = "l2"
+    kernel = "l2"
+
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        left -= right
+        return lengths(left)
+
+    def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        squares = _by_rows(faiss.fvec_L2sqr_by_idx, queries, stored, rows)
+        imprecise = squares < _VANISHING if extremes(squares)[0] < _VANISHING else None
+        return np.sqrt(squares, dtype=FLOAT64), imprecise
+
+
+class Manhattan(Metric):
+    """The sum of the differences in each dimension."""
+
+    name = "l1"
+    kernel = "l1"
+
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        left -= right
+        return np.asarray(np.einsum("ij->i", np.abs(left, out=left)))
+
+    def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        """Faiss has no kernel for chosen rows under l1. These blocks stay in the cache."""
+        result, pairs = np.empty(rows.shape), max(NUMBERS_PER_BLOCK // queries.shape[1], 1)
+        step = max(pairs // rows.shape[1], 1)
+        for first, start in product(range(0, len(rows), step), range(0, rows.shape[1], pairs)):
+            block = slice(first, first + step), slice(start, start + pairs)
+            differences = stored.values.take(rows[block], axis=0)
+            differences -= queries[block[0], None]
+            result[block] = np.einsum("ijk->ij", np.abs(differences, out=differences))
+        result[rows < 0] = np.inf
+        return result, None
+
+
+class Cosine(Metric):
+    """1 - cos, which is half the square of the Euclidean distance between directions."""
+
+    name = "cosine"
+    kernel = "l2"
+    ignores_length = True
+    power = 2
+    zero = 1e-14
+
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        # Unlike 1 - cos, half the squared chord keeps its precision near 0.
+        left /= lengths(left)[:, None]
+        left -= right / lengths(right)[:, None]
+        return np.asarray(np.minimum(np.einsum("ij,ij->i", left, left) / 2, 2))
+
+    def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        assert stored.factors is not None
+        cosines = _by_rows(faiss.fvec_inner_products_by_idx, queries, stored, rows)
+        cosines *= stored.factors.take(rows)
+        least, most = extremes(cosines)
+        imprecise = None
+        if most > 1 - _FINE_COSINE or least < -1:
+            imprecise = (cosines > 1 - _FINE_COSINE) | ((cosines < -1) & (rows >= 0))
+        return (_ONE - cosines).astype(FLOAT64), imprecise
+
+    def kernel_rows(self, values: Floats, sizes: Doubles) -> KernelRows | None:
+        if sizes.min(initial=1) <= _VANISHING:
+            return None
+        return KernelRows(values, _pointer(values), (1 / sizes).astype(np.float32))
+
+    def kernel_queries(self, values: Floats, sizes: Doubles) -> Floats:
+        least = extremes(sizes)[0]
+        if values.dtype != FLOAT32 or least < _VANISHING:
+            return self.points(values, sizes).astype(FLOAT32)
+        return values * (1 / least if len(values) == 1 else (1 / sizes).astype(FLOAT32)[:, None])
+
+    def points(self, values: Floats, sizes: Doubles) -> Floats:
+        return values / sizes[:, None]
+
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        return np.square(np.maximum(distances - rounding, 0)) / 2
+
+    def fast_error(self, distances: Doubles) -> Doubles:
+        return np.where(distances < _FINE_COSINE / 2, distances, 1)
+
+
+class Dot(Metric):
+    """The negated inner product. A long row is near to many queries, and no row need be the
+    nearest to itself."""
+
+    name = "dot"
+    kernel = "ip"
+    is_distance = False
+
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        return np.asarray(0 - np.einsum("ij,ij->i", left, right))
+
+    def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        products = _by_rows(faiss.fvec_inner_products_by_idx, queries, stored, rows)
+        sizes = np.abs(products)
+        imprecise = sizes < _VANISHING if extremes(sizes)[0] < _VANISHING else None
+        return 0 - products.astype(FLOAT64), imprecise
+
+    def comparable(self, distances: Doubles, query_lengths: Doubles) -> Doubles:
+        """A query's length scales all of its products, and changes no rank."""
+        return distances / np.where(query_lengths > 0, query_lengths, 1)
+
+
+METRICS: dict[MetricName, Metric] = {
+    metric.name: metric for metric in (Euclidean(), Manhattan(), Cosine(), Dot())
+}
+
+
+def _by_rows(kernel: Any, queries: Floats, stored: KernelRows, rows: Ints) -> Singles:
+    """Run one of Faiss's kernels for chosen rows. For row -1 they give the worst value."""
+    result = np.empty(rows.shape, np.float32)
+    dim = queries.shape[1]
+    kernel(_pointer(result), _pointer(queries), stored.address, _pointer(rows), dim, *rows.shape)
+    return result
