@@ -67,7 +67,13 @@ def test_records_keep_their_stored_names():
         "column_files": [["c", 3, "c"]],
         "columns": {"label": [{"file": 0, "offset": 0}, {"file": 0, "offset": 8}]},
         "live": ["l", 4, "d"],
-        "indexing": {"kind": "ivf", "reason": "why", "autotuned": True, "indexes": [index]},
+        "indexing": {
+            "kind": "ivf",
+            "reason": "why",
+            "autotuned": True,
+            "indexes": [index],
+            "evidence": ["v", 7, "g"],
+        },
     }
     for kind, stored in (CollectionState, state), (SegmentRecord, segment):
         assert json.loads(json.dumps(kind.from_json(stored).to_json())) == stored
