@@ -121,6 +121,14 @@ class Client:
         """A handle on a collection or alias. No call is made."""
         return Collection(name, self)
 
+    def call(self, rpc: Rpc) -> Any:
+        """Send a request of the gRPC contract as it is, with retries, and return the response."""
+        return self._transport.call(rpc)
+
+    def stream(self, rpc: Rpc) -> Iterator[Any]:
+        """As `call`, for an RPC that has many responses. It is not retried."""
+        return self._transport.stream(rpc)
+
     def close(self) -> None:
         self._transport.close()
 

@@ -13,7 +13,7 @@ from tests.support import Awaiting
 WRITER, READER = "writer-0123456789abcdef", "reader-0123456789abcdef"
 READS = {"GetCollection", "ListCollections", "WaitUntilIndexed", "Get", "Scan", "Count", "Search"}
 READS |= {"Within", "Similar", "Recommend", "Classify", "Regress", "Evaluate", "Audit", "Backup"}
-READS |= {"Exchange", "ReadShard"}
+READS |= {"Exchange"}
 
 
 @pytest.fixture(scope="module", params=[[], ["--native"]], ids=["grpcio", "native"])

@@ -44,10 +44,7 @@ class _ShardReadEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The state of its indexes and files."""
 
 class ShardRead(_ShardRead, metaclass=_ShardReadEnumTypeWrapper):
-    """These messages pass between the nodes of a cluster, and may change with any release.
-
-    What to read from a shard.
-    """
+    """What to read from a shard."""
 
 SHARD_READ_UNSPECIFIED: ShardRead.ValueType  # 0
 """Not allowed."""

@@ -11,10 +11,13 @@ from contextlib import contextmanager
 from random import random
 from typing import Any, NamedTuple
 
-from nearkin._transport.blocking import Link
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
 from nearkin.core.endpoint import Endpoint
 from nearkin.core.rpc import Rpc
-from nearkin.errors import FailedPrecondition, Unavailable
+from nearkin.errors import FailedPrecondition, NearkinError, Unavailable, from_status
+from nearkin.v1 import shard_pb2
 from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.cluster.shared_store import Store
 from nearkin_server.storage import log
@@ -23,6 +26,8 @@ from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import FORMAT
 
 logger = logging.getLogger(__name__)
+
+NODE_SERVICE = shard_pb2.DESCRIPTOR.services_by_name["NodeService"]
 
 #: A node that has been silent for this long is passed over.
 SILENT_SECONDS = 4
@@ -103,14 +108,54 @@ def read_members(database: Database) -> list[Member]:
     return [Member(*row) for row in database.query(query)]
 
 
+class _Peer:
+    """The connection to one other node, which any thread may call."""
+
+    def __init__(self, access: Endpoint, address: str) -> None:
+        self._metadata = access.metadata
+        self._channel = access.channel(grpc, address)
+        self._methods = {
+            method.name: self._channel.unary_unary(
+                f"/{NODE_SERVICE.full_name}/{method.name}",
+                GetMessageClass(method.input_type).SerializeToString,
+                GetMessageClass(method.output_type).FromString,
+            )
+            for method in NODE_SERVICE.methods
+        }
+
+    def call(self, rpc: Rpc) -> Any:
+        try:
+            return self._methods[rpc.method](rpc.request, rpc.timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise _explained(error) from None
+        except ValueError as error:  # Another thread has closed the channel.
+            raise Unavailable(str(error)) from None
+
+    def close(self) -> None:
+        """This ends the calls that still wait, as they would for ever for a frozen node."""
+        self._channel.close()
+
+
+def _explained(error: Any) -> NearkinError:
+    code, details = error.code(), error.details() or error.code().name
+    if code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details:  # The node is stopping.
+        return Unavailable(details)
+    return from_status(code.value[0], details)
+
+
 class Members:
+    """One node's view of the cluster: which nodes live, which hold a shard, and how to call them.
+
+    The node makes it, and its heartbeat thread keeps it fresh. Any thread may use it.
+    """
+
     def __init__(self, database: Postgres, own: int, size: int, access: Endpoint) -> None:
         """`access` has the key and the certificates to call other nodes with."""
         self.own, self.size = own, size
         self._database, self._access = database, access
         self._life = database.application_name
         self._members: dict[int, Member] = {}
-        self._links: dict[str, Link] = {}
+        self._peers: dict[str, _Peer] = {}
         self._shunned: dict[int, float] = {}
         self._busy = Counter[int]()
         self._lock = threading.Lock()
@@ -142,9 +187,9 @@ class Members:
         self._members = {member.number: member for member in read_members(self._database)}
         living = {member.address for member in self._members.values() if member.is_alive}
         with self._lock:
-            silent = [self._links.pop(address) for address in self._links.keys() - living]
-        for link in silent:  # this ends the calls that wait for a frozen node
-            link.close()
+            silent = [self._peers.pop(address) for address in self._peers.keys() - living]
+        for peer in silent:
+            peer.close()
 
     def most_memory(self) -> int:
         return max((m.memory for m in self._members.values() if m.is_alive), default=0)
@@ -179,11 +224,11 @@ class Members:
     def call(self, number: int, rpc: Rpc) -> Any:
         address = self._members[number].address
         with self._lock:
-            if address not in self._links:
-                self._links[address] = Link(self._access, address)
-            link = self._links[address]
+            if address not in self._peers:
+                self._peers[address] = _Peer(self._access, address)
+            peer = self._peers[address]
         try:
-            return link.call(rpc, self._access.deadline(rpc))
+            return peer.call(rpc)
         except Unavailable:
             self._shunned[number] = time.monotonic() + _SHUNNED_SECONDS
             raise

@@ -20,6 +20,7 @@ from nearkin.errors import InvalidArgument
 from nearkin_server import logs
 from nearkin_server.cluster.engine import ClusterEngine
 from nearkin_server.cluster.members import Members, open_store
+from nearkin_server.cluster.node_service import NODE_METHODS
 from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.memory import MemoryBudget
 from nearkin_server.service.access import Listener
@@ -110,7 +111,7 @@ class Node:
                 os._exit(1)
 
         async def serve() -> None:
-            async with serving(engine, listener, monitor) as address:
+            async with serving(engine, listener, monitor, NODE_METHODS) as address:
                 tune_process()
                 members.join(address)
                 threading.Thread(target=beat, name="nearkin-beat", daemon=True).start()

@@ -16,7 +16,6 @@ from nearkin.errors import (
     NotFound,
     ResourceExhausted,
 )
-from nearkin_server.cluster.replica import Replica
 from nearkin_server.collection.collection import Collection
 from nearkin_server.index.tuning.choice import check_pair
 from nearkin_server.memory import MemoryBudget
@@ -56,10 +55,6 @@ class Engine(ABC):
     @abstractmethod
     def _recover(self) -> None:
         """Come back in step with the catalogue, after a change that may or may not have failed."""
-
-    def replica(self, uid: str, shard: int) -> Replica:
-        """This node's copy of a shard."""
-        raise FailedPrecondition("this server is not a node of a cluster")
 
     def resolve(self, *references: str) -> list[Collection]:
         """The collections that these names, aliases or uids stand for at one moment."""

@@ -12,10 +12,10 @@ from nearkin.core.schema import Batch, Schema
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin_server.collection.collection import Writer
-from nearkin_server.query.paging import fetch
-from nearkin_server.query.vote_options import Task, with_default_vote
+from nearkin_server.collection.vote_options import Task, with_default_vote
 from nearkin_server.segment.columns import index_in
-from nearkin_server.shard.protocol import CREATED_SEQ, PLACE_BITS, SEQ, Reader, SearchParams
+from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
+from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 from nearkin_server.storage.entries import Action, CollectionState, DefaultVote, Entry
 from nearkin_server.storage.requests import Request
 

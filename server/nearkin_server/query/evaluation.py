@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from nearkin.core.columns import Column
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.collection.vote_options import PLAIN_VOTES, Task
 from nearkin_server.predict import evaluation, votes
 from nearkin_server.predict.evaluation import LARGEST_K, Rule
 from nearkin_server.predict.left_out import Voters
 from nearkin_server.query.leave_one_out import leave_one_out
-from nearkin_server.query.vote_options import PLAIN_VOTES, Task
 from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
 

@@ -8,12 +8,13 @@ from nearkin.core.columns import ID, Column
 from nearkin.errors import FailedPrecondition
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.collection.statistics_cache import StatisticsCache
+from nearkin_server.collection.vote_options import no_voters
 from nearkin_server.predict import votes
 from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, fingerprints, leave_out
 from nearkin_server.query.search import queries_of
-from nearkin_server.query.vote_options import no_voters
 from nearkin_server.segment.columns import factorise
-from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, Neighbors, Reader, SearchParams
+from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
+from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
 from nearkin_server.space.vectors import Queries
 

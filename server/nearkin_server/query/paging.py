@@ -8,16 +8,10 @@ from nearkin.core import limits
 from nearkin.core.columns import ID, Column
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch, Schema
-from nearkin.errors import NotFound
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.segment.sizes import text_names
-from nearkin_server.shard.protocol import (
-    CREATED_SEQ,
-    PLACE_BITS,
-    Reader,
-    SearchParams,
-    text_bytes_of,
-)
+from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, text_bytes_of
+from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 
 #: Under gRPC's default limit, so that any client can read a page.
 PAGE_BYTES = 3 << 20
@@ -25,18 +19,6 @@ PAGE_BYTES = 3 << 20
 _SIZED_ROWS = 8000
 # So few ids are read at once, as sizing them would take as long, and on a cluster twice as long.
 _FEW_IDS = 16
-
-
-def fetch(
-    reader: Reader, ids: Column, names: Sequence[str], skip: bool, vectors: bool = False
-) -> tuple[Mask, Batch]:
-    """As `Reader.get`, but checks the ids, and refuses unknown ones unless told to skip them."""
-    found, rows = reader.get(reader.state.schema.ids(ids), names, vectors)
-    if not skip and not found.all():
-        unknown = ids.values[~found]
-        others = f", nor {len(unknown) - 1} more of those given" if len(unknown) > 1 else ""
-        raise NotFound(f"no row has id {limits.quoted(unknown[:1].tolist()[0])}{others}")
-    return found, rows
 
 
 def get(reader: Reader, ids: Column, skip: bool) -> tuple[Batch, int]:

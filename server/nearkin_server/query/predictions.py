@@ -12,11 +12,11 @@ from nearkin.errors import FailedPrecondition
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.collection.statistics_cache import StatisticsCache
+from nearkin_server.collection.vote_options import Task, VoteOptions, no_voters, settle, task_for
 from nearkin_server.predict import conformal, votes
 from nearkin_server.predict.votes import Tally, Ties, Vote
 from nearkin_server.query.leave_one_out import LeaveOneOut, leave_one_out, natural_temperature
 from nearkin_server.query.search import check_volume, queries_of
-from nearkin_server.query.vote_options import Task, VoteOptions, no_voters, settle, task_for
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.shard.protocol import Neighbors, Reader

@@ -14,9 +14,9 @@ from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.tuning.router import Call
 from nearkin_server.predict.variety import diversify, scaled_to_one
-from nearkin_server.query.paging import fetch
 from nearkin_server.query.post_filter import WIDENING, Exclusion, Fetch, PostFilter, overfetch
-from nearkin_server.shard.protocol import SEQ, Neighbors, Reader, SearchParams
+from nearkin_server.segment.system_columns import SEQ
+from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams, fetch
 from nearkin_server.space.metrics import METRICS
 from nearkin_server.space.vectors import Queries, Vectors
 

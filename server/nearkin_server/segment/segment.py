@@ -17,7 +17,13 @@ from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import StoredColumn, scrambled, sorted_distinct
 from nearkin_server.segment.filters import Condition
-from nearkin_server.shard.protocol import CREATED_SEQ, SAMPLE_KEY, SEQ, TEXT_BYTES, sized_names
+from nearkin_server.segment.system_columns import (
+    CREATED_SEQ,
+    SAMPLE_KEY,
+    SEQ,
+    TEXT_BYTES,
+    sized_names,
+)
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.files import File
 from nearkin_server.storage.records import Indexing

@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 from google.protobuf.message import DecodeError
 
-import nearkin
 from nearkin.core.rpc import Rpc, request_id
 from nearkin.errors import (
     AlreadyExists,
@@ -23,6 +22,7 @@ from nearkin.errors import (
     NearkinError,
 )
 from nearkin.v1 import backup_pb2 as pb
+from nearkin.v1.collections_pb2 import DropCollectionRequest
 from nearkin_server.storage.files import replacing
 
 _MAGIC = b"nearkin backup "
@@ -32,12 +32,20 @@ _PART_BYTES = 2 << 30
 _FRAME = struct.Struct("<IQ")
 
 
+class Caller(Protocol):
+    """What a backup needs of a client. `nearkin.Client` is one."""
+
+    def call(self, rpc: Rpc) -> Any: ...
+
+    def stream(self, rpc: Rpc) -> Iterator[Any]: ...
+
+
 def rows_in(part: pb.BackupResponse) -> int:
     return part.rows.rows.vectors.rows
 
 
-def fetch(db: nearkin.Client, collections: list[str]) -> Iterator[pb.BackupResponse]:
-    return db._transport.stream(Rpc("Backup", pb.BackupRequest(names=collections)))
+def fetch(db: Caller, collections: list[str]) -> Iterator[pb.BackupResponse]:
+    return db.stream(Rpc("Backup", pb.BackupRequest(names=collections)))
 
 
 def write(path: Path, parts: Iterable[pb.BackupResponse]) -> None:
@@ -90,7 +98,7 @@ def verify(path: Path) -> list[pb.CollectionState]:
 
 
 def load(
-    db: nearkin.Client,
+    db: Caller,
     parts: Iterable[pb.BackupResponse],
     names: dict[str, str],
     settings: dict[str, Any],
@@ -99,9 +107,7 @@ def load(
     publication, uid, may_exist = pb.Publication(), "", False
 
     def send(**step: Any) -> Any:
-        return db._transport.call(
-            Rpc("Restore", pb.RestoreRequest(request_id=request_id(), **step))
-        )
+        return db.call(Rpc("Restore", pb.RestoreRequest(request_id=request_id(), **step)))
 
     try:
         for part in parts:
@@ -123,5 +129,6 @@ def load(
         if not may_exist or isinstance(error, AlreadyExists):
             with suppress(NearkinError):
                 for uid in publication.uids:
-                    db.drop_collection(uid)
+                    drop = DropCollectionRequest(name=uid, request_id=request_id())
+                    db.call(Rpc("DropCollection", drop))
         raise

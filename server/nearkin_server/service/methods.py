@@ -6,21 +6,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from nearkin.core.rpc import SERVICE
 from nearkin.errors import InvalidArgument, NearkinError, ResourceExhausted
 from nearkin_server import workers
-from nearkin_server.cluster import remote_shard
 from nearkin_server.collection.engine import Engine
 from nearkin_server.service.handlers import backup, collections, evaluate, predict, rows, search
 from nearkin_server.service.handlers.search import Sizes
 from nearkin_server.shard.protocol import Outdated
 
 logger = logging.getLogger(__name__)
-
-_REQUESTS = {method.name: GetMessageClass(method.input_type) for method in SERVICE.methods}
 
 #: The threads that a call waits for. Each pool has its own queue, so none holds up another.
 Pool = Literal["read", "write", "status", "wait", "shard", "maintain"]
@@ -45,11 +43,12 @@ class Method:
     #: Whether it is run again when the state that it read turns out to be outdated. A shard's
     #: reader leaves that to the node that asked.
     repeats_if_outdated: bool = True
+    service: ServiceDescriptor = SERVICE
 
     @property
     def request(self) -> Any:
         """The class of its request."""
-        return _REQUESTS[self.name]
+        return GetMessageClass(self.service.methods_by_name[self.name].input_type)
 
     def run(self, engine: Engine, request: Any, sizes: Sizes = None, tries: int = 4) -> list[Any]:
         """One response for each call of a batch. Whatever goes wrong becomes a `NearkinError`."""
@@ -135,7 +134,5 @@ _TABLE = [
     Method("SetDefaultVote", evaluate.set_default_vote, "write", writes=True),
     Method("Audit", evaluate.audit, "read"),
     Method("Restore", backup.restore, "write", writes=True),
-    Method("ReadShard", remote_shard.read_shard, "shard", repeats_if_outdated=False),
-    Method("MaintainShard", remote_shard.maintain_shard, "maintain", writes=True, waits=True),
 ]
 METHODS = {method.name: method for method in _TABLE}

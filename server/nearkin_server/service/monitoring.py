@@ -45,16 +45,23 @@ class Monitor:
         registry.register(self)
         named: dict[str, Any] = {"namespace": "nearkin", "registry": registry}
         self._calls = prometheus.Counter("calls", "Calls by outcome.", ["method", "code"], **named)
-        self._successes = {name: self._calls.labels(name, "OK") for name in METHODS}
-        seconds = prometheus.Histogram(
+        self._successes: dict[str, prometheus.Counter] = {}
+        self._histogram = prometheus.Histogram(
             "call_seconds", "From arrival to answer.", ["method"], buckets=_SECONDS, **named
         )
-        self._seconds = {name: seconds.labels(name) for name in METHODS}
+        self._seconds: dict[str, prometheus.Histogram] = {}
         sizes = [2**power for power in range(9)]
         self._batches = prometheus.Histogram(
             "batch_calls", "Calls that one index call answers.", buckets=sizes, **named
         )
         self.queued = prometheus.Gauge("queued_calls", "Calls that wait or run.", **named)
+        self.watch(METHODS.values())
+
+    def watch(self, methods: Iterable[Method]) -> None:
+        """Give each of these methods its series, which start at zero."""
+        for method in methods:
+            self._successes[method.name] = self._calls.labels(method.name, "OK")
+            self._seconds[method.name] = self._histogram.labels(method.name)
 
     def answered(self, method: Method, request: Any, result: object, seconds: float) -> None:
         code = result.code if isinstance(result, NearkinError) else 0

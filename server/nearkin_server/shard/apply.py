@@ -10,7 +10,7 @@ from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
-from nearkin_server.shard.protocol import CREATED_SEQ, PLACE_BITS, SEQ
+from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.snapshot import Places, Snapshot
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.arrow import to_arrow

@@ -7,38 +7,17 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.core import limits
 from nearkin.core.columns import Column, join_columns
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch
-from nearkin.errors import Unavailable
+from nearkin.errors import NotFound, Unavailable
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.tuning.router import Call
 from nearkin_server.segment.sizes import bytes_in, check_reply
+from nearkin_server.segment.system_columns import LAST
 from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.entries import CollectionState
-
-# Columns that every row has, under names that no field can take.
-#: When the row was last written: (log position, place in that write). It breaks distance ties.
-SEQ = "\0stamp"
-#: The stamp at which its id first came. A rewrite keeps it, so a scan meets each row once.
-CREATED_SEQ = "\0born"
-#: A hash of that, which orders the rows at random.
-SAMPLE_KEY = "\0lot"
-PLACE_BITS = 22
-#: Starts the name of a column of sizes; see `text_bytes_of`.
-TEXT_BYTES = "\0bytes"
-#: No stamp or lot is above this.
-LAST = 2**63 - 1
-
-
-def text_bytes_of(names: Sequence[str]) -> str:
-    """The name of a column that tells how much text each row has in these, without reading it."""
-    return "\0".join([TEXT_BYTES, *names])
-
-
-def sized_names(name: str) -> list[str]:
-    """The reverse of `text_bytes_of`."""
-    return name.split("\0")[2:]
 
 
 class SearchParams(NamedTuple):
@@ -131,6 +110,18 @@ class Reader(Protocol):
 
     def classes(self, name: str) -> Classes:
         """The distinct values of a column among live rows."""
+
+
+def fetch(
+    reader: Reader, ids: Column, names: Sequence[str], skip: bool, vectors: bool = False
+) -> tuple[Mask, Batch]:
+    """As `Reader.get`, but checks the ids, and refuses unknown ones unless told to skip them."""
+    found, rows = reader.get(reader.state.schema.ids(ids), names, vectors)
+    if not skip and not found.all():
+        unknown = ids.values[~found]
+        others = f", nor {len(unknown) - 1} more of those given" if len(unknown) > 1 else ""
+        raise NotFound(f"no row has id {limits.quoted(unknown[:1].tolist()[0])}{others}")
+    return found, rows
 
 
 class Outdated(Unavailable):

@@ -20,7 +20,8 @@ from nearkin_server.segment.columns import digest, sorted_distinct
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import CELL_BYTES, check_reply, text_names
-from nearkin_server.shard.protocol import LAST, Classes, Neighbors, SearchParams
+from nearkin_server.segment.system_columns import LAST
+from nearkin_server.shard.protocol import Classes, Neighbors, SearchParams
 from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.arrow import from_arrow
 from nearkin_server.storage.entries import CollectionState

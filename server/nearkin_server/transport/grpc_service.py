@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -34,7 +34,9 @@ async def fail(context: Any, error: NearkinError) -> None:
 class Service(grpc.GenericRpcHandler):
     """The handlers of one server, which also know what is still running when it stops."""
 
-    def __init__(self, dispatcher: Dispatcher, keys: Keys, monitor: Monitor) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, keys: Keys, monitor: Monitor, node_methods: Sequence[Method]
+    ) -> None:
         self._dispatcher = dispatcher
         self._keys = keys
         self._monitor = monitor
@@ -53,6 +55,8 @@ class Service(grpc.GenericRpcHandler):
         # take the other's parts far ahead of the client, and drop them at a stop.
         self.handlers["Backup"] = grpc.stream_stream_rpc_method_handler(self._backup)
         self._by_path = {path(name): handler for name, handler in self.handlers.items()}
+        for method in node_methods:
+            self._by_path[f"/{method.service.full_name}/{method.name}"] = unary(self._unary(method))
 
     def service(self, handler_call_details: Any) -> Any:
         """grpcio asks this as each call's headers come."""

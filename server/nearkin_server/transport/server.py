@@ -6,7 +6,7 @@ import logging
 import resource
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ from nearkin.errors import FailedPrecondition, NearkinError
 from nearkin_server.collection.engine import Engine
 from nearkin_server.service.access import Keys, Listener
 from nearkin_server.service.dispatch import Dispatcher
+from nearkin_server.service.methods import Method
 from nearkin_server.service.monitoring import Monitor
 from nearkin_server.transport.grpc_service import FLUSH_SECONDS, Service, fail
 
@@ -50,12 +51,18 @@ _OPTIONS = [
 
 
 @asynccontextmanager
-async def serving(engine: Engine, listener: Listener, monitor: Monitor) -> AsyncIterator[str]:
-    """Serve inside the block, at the address that it is given, and drain at its end."""
+async def serving(
+    engine: Engine, listener: Listener, monitor: Monitor, node_methods: Sequence[Method] = ()
+) -> AsyncIterator[str]:
+    """Serve inside the block, at the address that it is given, and drain at its end.
+
+    A node of a cluster adds the methods that other nodes call.
+    """
     listener.check()
     credentials, keys = listener.credentials(), Keys(listener)
     dispatcher = Dispatcher(engine, monitor)
-    service, server = Service(dispatcher, keys, monitor), _new_server(listener)
+    service, server = Service(dispatcher, keys, monitor, node_methods), _new_server(listener)
+    monitor.watch(node_methods)
     if listener.native:
         server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
     else:

@@ -11,11 +11,12 @@ from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import STAGED, Engine, staged_name
 from nearkin_server.collection.routing import Route
+from nearkin_server.collection.vote_options import with_default_vote
 from nearkin_server.query import paging
-from nearkin_server.query.vote_options import with_default_vote
+from nearkin_server.segment.system_columns import CREATED_SEQ, SEQ
 from nearkin_server.service.handlers.evaluate import read_default_vote
 from nearkin_server.service.tokens import request_of
-from nearkin_server.shard.protocol import CREATED_SEQ, SEQ, Reader, SearchParams
+from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.storage.entries import CollectionState
 
 _RENEWAL_SECONDS = 10

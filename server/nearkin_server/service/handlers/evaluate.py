@@ -8,9 +8,9 @@ from nearkin.v1 import evaluate_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.routing import Route
+from nearkin_server.collection.vote_options import task_for
 from nearkin_server.query import audit as auditing
 from nearkin_server.query import evaluation
-from nearkin_server.query.vote_options import task_for
 from nearkin_server.service.handlers.rows import where_of
 from nearkin_server.service.tokens import request_of
 from nearkin_server.shard.protocol import SearchParams

@@ -8,10 +8,10 @@ from nearkin.v1 import predict_pb2 as pb
 from nearkin_server import workers
 from nearkin_server.arrays import Ints
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.vote_options import VoteOptions
 from nearkin_server.predict.votes import Ties
 from nearkin_server.query import predictions
 from nearkin_server.query.predictions import VoteResult
-from nearkin_server.query.vote_options import VoteOptions
 from nearkin_server.service.handlers.search import Sizes, search_params_of, spans, write_neighbors
 
 

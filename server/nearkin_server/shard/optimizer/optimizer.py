@@ -21,11 +21,11 @@ from nearkin_server.index.tuning.experience import latest_queries
 from nearkin_server.memory import release_freed
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.system_columns import PLACE_BITS
 from nearkin_server.shard.apply import is_tail_sized
 from nearkin_server.shard.optimizer import policy
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.optimizer.scheduler import Scheduler, Task
-from nearkin_server.shard.protocol import PLACE_BITS
 from nearkin_server.shard.shard import Shard
 
 logger = logging.getLogger(__name__)
