@@ -13,6 +13,7 @@ from nearkin_server.index.calibrated import Effort
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Goal
 from nearkin_server.index.tuning import choice
+from nearkin_server.index.tuning.autotune import autotune
 from nearkin_server.index.tuning.calibration import Calibrator
 from nearkin_server.space.vectors import Queries, Vectors
 from tests import support
@@ -107,7 +108,7 @@ def test_a_target_that_cannot_be_shown_is_met_exactly():
 def test_autotuning_leaves_out_what_does_not_fit_in_memory():
     vectors = case("ivf", "l2", "plain").vectors
     with workers.Allowance():
-        chosen = choice.autotune(vectors, Settings(64), 2, ROWS * 100)
+        chosen = autotune(vectors, Settings(64), 2, ROWS * 100)
     assert chosen.kind in ("ivf", "flat")
     assert "pipnn is over the memory budget" in chosen.reason
 

@@ -21,7 +21,8 @@ from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.index.tuning.choice import KINDS, Choice, autotune, choose_quickly
+from nearkin_server.index.tuning.autotune import autotune
+from nearkin_server.index.tuning.choice import KINDS, Choice, choose_quickly
 from nearkin_server.space.transform import IndexTransform
 from nearkin_server.space.vectors import Vectors
 

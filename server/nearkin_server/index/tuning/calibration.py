@@ -60,8 +60,16 @@ class Calibrator:
     """
 
     def __init__(
-        self, vectors: Vectors, sample: int, threads: int, remembered: Floats | None = None
+        self,
+        vectors: Vectors,
+        sample: int,
+        threads: int,
+        remembered: Floats | None = None,
+        only_k: int | None = None,
     ) -> None:
+        """`only_k` measures nothing but held-out rows at that k, which is enough for a race."""
+        self._only_k = only_k
+        self._timed_k = (only_k,) if only_k else TIMED_K
         self.vectors = vectors
         self.flat = Flat(vectors, keep_copy=False)
         self._threads = threads
@@ -87,8 +95,8 @@ class Calibrator:
         most_seconds = max(self.flat.seconds(1, 1, Allowed(self.vectors.size)) / 2, _LEAST_SECONDS)
         samples = [_sample(index, truth, most_seconds) for truth in self._truths]
         calibrated = CalibratedIndex(index, transform, self._rows, self._originals, samples)
-        corrections = [self._cost_correction(calibrated, k, recall) for k in TIMED_K]
-        calibrated.cost_correction = np.array(corrections)
+        corrections = [self._cost_correction(calibrated, k, recall) for k in self._timed_k]
+        calibrated.cost_correction = np.interp(TIMED_K, self._timed_k, corrections)
         return calibrated
 
     def complete(self, calibrated: CalibratedIndex) -> CalibratedIndex:
@@ -153,6 +161,8 @@ class Calibrator:
         return self.flat.transform.rows(self._rows[:-1])
 
     def _families(self) -> dict[Family, Floats]:
+        if self._only_k:
+            return {Family.HELD_OUT: self.queries.values}
         vectors, rng = self.vectors, np.random.default_rng(1)
         count = self.queries.size // _MADE_FEWER
 
@@ -186,7 +196,7 @@ class Calibrator:
 
         # Each query is searched once, for as many neighbours as its deepest sample needs.
         truths, start, parts = [], 0, []
-        for k, share in reversed(_SAMPLES):
+        for k, share in [(self._only_k, 1.0)] if self._only_k else reversed(_SAMPLES):
             end = int(places[order].searchsorted(share))
             parts.append(self.flat.nearest(queries.take(slice(start, end)), k, kept))
             rows = np.concatenate([part.rows[:, :k] for part in parts])

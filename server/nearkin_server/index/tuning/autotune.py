@@ -1,0 +1,168 @@
+"""Choosing the indexes of a segment by measuring the candidates.
+
+They first race on a sample of the rows, and only those near the lead are built at full size. A
+graph and an IVF grow at different rates, so each races only against its own sort.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nearkin.core.schema import Settings
+from nearkin.core.vectors import Floats
+from nearkin_server.index.allowed import Allowed
+from nearkin_server.index.calibrated import CalibratedIndex, Family
+from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
+from nearkin_server.index.ivf import Ivf
+from nearkin_server.index.kinds import Index
+from nearkin_server.index.searcher import USUAL_K, Goal
+from nearkin_server.index.tuning.calibration import LEAST_ROWS, Calibrator, timed, usual_effort
+from nearkin_server.index.tuning.choice import Choice, reaches, serves
+from nearkin_server.index.tuning.plans import Demand
+from nearkin_server.space.vectors import Vectors
+
+_TREE_DIM = 24
+_RACE_ROWS = 8192
+# A sample predicts the full size only roughly, so a candidate this much slower stays in.
+_CLOSE = 1.4
+# A candidate that is dearer to build and to hold must be this much faster.
+_CLEAR_WIN = 1.05
+# From this many on, remembered queries say more about the traffic than held-out rows do.
+_TELLING_QUERIES = 256
+
+
+class _Candidate(NamedTuple):
+    kind: type[Index]
+    variant: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind.kind} {self.variant}".strip()
+
+
+def autotune(
+    vectors: Vectors,
+    settings: Settings,
+    threads: int,
+    memory: float,
+    remembered: Floats | None = None,
+) -> Choice:
+    """The fastest choice at the recall target, among those whose index fits in `memory`."""
+    return _Autotuner(vectors, settings, threads, memory, remembered).choose()
+
+
+class _Autotuner:
+    """One run of autotuning, and what it has found out about each candidate.
+
+    Candidates are judged on the remembered queries if there are enough, and else on held-out
+    rows. A graph keeps the best IVF beside it, which finds what it misses for hard queries.
+    """
+
+    def __init__(
+        self,
+        vectors: Vectors,
+        settings: Settings,
+        threads: int,
+        memory: float,
+        remembered: Floats | None,
+    ) -> None:
+        self._vectors, self._settings = vectors, settings
+        self._threads, self._memory = threads, memory
+        self._calibrator = Calibrator(vectors, 2000, threads, remembered)
+        self._is_live = remembered is not None and len(remembered) >= _TELLING_QUERIES
+        self._best, self._least_seconds = Choice("flat", ""), math.inf
+        self._results: list[str] = []
+
+    def choose(self) -> Choice:
+        vectors, settings, calibrator = self._vectors, self._settings, self._calibrator
+        self._judge("flat", Choice("flat", ""))
+        if settings.dim <= _TREE_DIM and vectors.metric.is_distance:
+            self._judge("kdtree", Choice("kdtree", ""))
+        if settings.recall < 1 and calibrator.distinct >= LEAST_ROWS:
+            lists = [
+                (self._judge(str(candidate), Choice("ivf", "", [index])), [index])
+                for candidate, index in self._finalists(_ivf_candidates())
+            ]
+            best_ivf = min(lists, key=lambda pair: pair[0], default=(0, []))[1]
+            for candidate, index in self._finalists(_graph_candidates(settings)):
+                self._judge(str(candidate), Choice(index.index.kind, "", [index, *best_ivf]))
+        sample = "live queries" if self._is_live else "held-out rows"
+        results = ", ".join(self._results)
+        reason = f"the fastest at recall {settings.recall:g}, per query on {sample}: {results}"
+        indexes = [calibrator.complete(index) for index in self._best.indexes]
+        return Choice(self._best.kind, reason, indexes)
+
+    def _judge(self, name: str, choice: Choice) -> float:
+        """Keep a choice if it is the best so far, and return what it costs a query."""
+        vectors, searcher = self._vectors, choice.searcher(self._vectors)
+        if choice.indexes:
+            planned = searcher.plan(Demand(USUAL_K, USUAL_K, self._settings.recall))
+            family = Family.REMEMBERED if self._is_live else Family.HELD_OUT
+            seconds = planned[0].mean_seconds(family) if planned else math.inf
+        else:
+            some, everything = self._calibrator.queries.take(slice(128)), Allowed(vectors.size)
+            k = min(USUAL_K, vectors.size)
+            seconds = timed(lambda: searcher.nearest(some, k, everything, Goal(1), set()))
+            seconds /= some.size
+        self._results.append(f"{name} {seconds * 1e6:,.0f} µs")
+        if seconds * _CLEAR_WIN < self._least_seconds:
+            self._best, self._least_seconds = choice, seconds
+        return seconds
+
+    def _finalists(self, rivals: list[_Candidate]) -> Iterator[tuple[_Candidate, CalibratedIndex]]:
+        """Build the leaders of a race. If one fails at full size, the next takes its place."""
+        entered = []
+        for candidate in rivals:
+            size = self._calibrator.distinct * candidate.kind.row_bytes(self._settings.dim)
+            if size > self._memory:
+                self._results.append(f"{candidate} is over the memory budget")
+            elif serves(candidate.kind, self._settings):
+                entered.append(candidate)
+        times, to_beat = self._race(entered), math.inf
+        for candidate in sorted(entered, key=times.__getitem__):
+            if times[candidate] > _CLOSE * to_beat:
+                self._results.append(f"{candidate} lost on a sample")
+            elif index := self._build(candidate):
+                to_beat = min(to_beat, times[candidate])
+                yield candidate, index
+
+    def _race(self, rivals: list[_Candidate]) -> dict[_Candidate, float]:
+        """What each candidate costs a query on a sample of the rows."""
+        vectors, recall = self._vectors, self._settings.recall
+        times = dict.fromkeys(rivals, math.inf)
+        if len(rivals) < 2:
+            return times
+        rows = np.sort(np.random.default_rng(0).permutation(vectors.size)[:_RACE_ROWS])
+        sample = Vectors(vectors.values[rows], vectors.lengths[rows], vectors.metric.name)
+        calibrator = Calibrator(sample, 500, self._threads, only_k=USUAL_K)
+        for candidate in rivals if calibrator.distinct >= LEAST_ROWS // 2 else ():
+            try:
+                index = calibrator.calibrate(*candidate, recall)
+            except (ValueError, RuntimeError):
+                continue
+            effort, reached = usual_effort(index, USUAL_K, recall)
+            times[candidate] = effort.seconds if reached >= recall else math.inf
+        return times
+
+    def _build(self, candidate: _Candidate) -> CalibratedIndex | None:
+        try:
+            index = self._calibrator.calibrate(*candidate, self._settings.recall)
+        except (ValueError, RuntimeError) as error:
+            self._results.append(f"{candidate} could not be built ({error})")
+            return None
+        if not reaches(index, self._settings.recall):
+            self._results.append(f"{candidate} missed the target")
+            return None
+        return index
+
+
+def _ivf_candidates() -> list[_Candidate]:
+    return [_Candidate(Ivf, "compact"), _Candidate(Ivf, "fine")]
+
+
+def _graph_candidates(settings: Settings) -> list[_Candidate]:
+    """Each Faiss graph is tried only where it can win, since a graph is slow to build."""
+    if settings.dim < Symphony.least_dim or not serves(Pipnn, settings):
+        return [_Candidate(Hnsw)]
+    return [_Candidate(Pipnn), *([_Candidate(Symphony)] if Symphony.is_available() else [])]
