@@ -13,11 +13,11 @@ from nearkin_server.cli.launch import ServerProcess
 
 
 @contextmanager
-def served(*flags, env=None):
+def served(*flags):
     """A server process on a new directory, and a client of it."""
     with (
         tempfile.TemporaryDirectory() as data,
-        ServerProcess(Path(data), *flags, env=env) as server,
+        ServerProcess(Path(data), *flags) as server,
         nearkin.Client(server.address) as db,
     ):
         yield server, db

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ import numpy as np
 
 import nearkin
 from benchmarks import datasets
-from benchmarks.common import in_turn, latencies, loaded, print_table, seconds, served
+from benchmarks.common import in_turn, latencies, loaded, print_table, seconds
+from nearkin_server.cli.launch import ServerProcess
 
 K = 10
 TARGETS = (0.9, 0.95, 0.99)
@@ -114,10 +116,7 @@ def copy_of(directory):
 
 
 def one_by_one(shop, kind, some, **options):
-    """The ids, and the mean microseconds of a call."""
-    found = []
-    times = latencies(lambda number: found.append(kind.ask(shop, [number], **options)), some)
-    return np.concatenate(found), times.mean()
+    return np.concatenate([kind.ask(shop, [number], **options) for number in some])
 
 
 def among_others(shop, kind, some, usual, target):
@@ -136,86 +135,113 @@ def warm_up(shop, queries, targets=(None,)):
         time.sleep(0.5)
 
 
-def measure_kind(name, kind, oracle, data, fresh, warm):
-    """The least margin over the targets in each situation, and some costs at 0.95."""
+def built(root, data, state, environment=None):
+    """A directory with the data in one state, which no query has met. It is built only once."""
+    directory = root / f"{data.name}-{state}{'-baseline' if environment else ''}"
+    if not directory.exists():
+        draft = Path(tempfile.mkdtemp(dir=root))
+        with ServerProcess(draft, env=environment) as server, nearkin.Client(server.address) as db:
+            loaded(db, data, index=STATES[state]).optimize()
+        draft.rename(directory)
+    return directory
+
+
+@contextmanager
+def with_users(directory, data, kinds):
+    with copy_of(directory) as copy:
+        with nearkin.open(copy) as db:
+            users = kinds["user means, search"].vectors
+            db.create_collection("users", users.shape[1], metric=data.metric).add(users)
+            print(f"\n{directory.name}: {db.collection(data.name).info().index_reason}")
+        yield copy
+
+
+def margins(name, kind, oracle, data, fresh, warm):
+    """The least margin of recall over its target, in each situation."""
     first, later = np.split(np.arange(2 * FIRST_CALLS), 2)
     everything, minority = np.arange(BATCH), np.arange(BATCH - MINORITY, BATCH)
-    margins, costs = {}, {}
 
-    def record(situation, some, target, ids, cost=None):
-        margin = oracle.recall(name, some, ids) - target
-        margins[situation] = min(margins.get(situation, 1), margin)
-        if target == 0.95:
-            costs[situation] = cost
+    def least(directory, some, ask):
+        with nearkin.open(directory) as db:
+            found = {target: ask(db.collection(data.name), some, target) for target in TARGETS}
+        return f"{min(oracle.recall(name, some, ids) - own for own, ids in found.items()):+.3f}"
+
+    def alone(shop, some, target):
+        return one_by_one(shop, kind, some, recall=target)
+
+    def together(shop, some, target):
+        return kind.ask(shop, some, recall=target)
+
+    def rarely(shop, some, target):
+        return among_others(shop, kind, some, data.queries, target)
 
     with copy_of(fresh) as directory:
-        for situation, some in (("first", first), ("reopened", later)):
-            with nearkin.open(directory) as db:
-                for target in TARGETS:
-                    found = one_by_one(db.collection(data.name), kind, some, recall=target)
-                    record(situation, some, target, *found)
-    with copy_of(fresh) as directory, nearkin.open(directory) as db:
-        for target in TARGETS if kind.examples is None else ():
-            start = time.perf_counter()
-            ids = kind.ask(db.collection(data.name), everything, recall=target)
-            record("batch", everything, target, ids, (time.perf_counter() - start) / BATCH * 1e6)
-    with copy_of(warm) as directory, nearkin.open(directory) as db:
-        for target in TARGETS:
-            ids = among_others(db.collection(data.name), kind, minority, data.queries, target)
-            record("minority", minority, target, ids)
-    return [
-        name,
-        *(
-            f"{margins[own]:+.3f}" if own in margins else ""
-            for own in ("first", "batch", "reopened", "minority")
-        ),
-        *(f"{costs[own]:,.0f}" if own in costs else "" for own in ("first", "reopened", "batch")),
-    ]
+        row = [name, least(directory, first, alone), least(directory, later, alone)]
+    with copy_of(fresh) as directory:
+        row.append(least(directory, everything, together) if kind.examples is None else "")
+    with copy_of(warm) as directory:
+        return [*row, least(directory, minority, rarely)]
 
 
-def measure_recall(data, kinds, oracle, state):
-    with tempfile.TemporaryDirectory() as fresh:
-        with nearkin.open(fresh) as db:
-            shop, users = loaded(db, data, index=STATES[state]), kinds["user means, search"].vectors
-            shop.optimize()
-            db.create_collection("users", users.shape[1], metric=data.metric).add(users)
-            index, held_out = shop.info().index, kinds["held-out rows"]
-            lone = one_by_one(shop, held_out, range(30), exact=True)[1]
-            batch = seconds(lambda: shop.search(held_out.vectors, exact=True)) / BATCH * 1e6
-        print(
-            f"\n{data.name}, {state} ({index}). Exact: {lone:,.0f} µs alone, {batch:,.0f} batched"
-        )
-        with copy_of(fresh) as warm:
+def measure_recall(data, root, states):
+    kinds = kinds_of(data)
+    oracle = Oracle(data, kinds)
+    for state in states:
+        with with_users(built(root, data, state), data, kinds) as fresh, copy_of(fresh) as warm:
             with nearkin.open(warm) as db:
                 warm_up(db.collection(data.name), data.queries, TARGETS)
-            header = ["queries", "margin: first calls", "first batch", "reopened", "1% of traffic"]
-            header += ["µs: first calls", "reopened", "first batch"]
-            rows = (measure_kind(*pair, oracle, data, fresh, warm) for pair in kinds.items())
-            print_table(header, rows)
+            header = ["margin", "first calls", "reopened", "first batch", "1% of traffic"]
+            print_table(header, (margins(*own, oracle, data, fresh, warm) for own in kinds.items()))
 
 
-def measure_throughput(data, baseline):
+def costs(name, kind, data, fresh, **options):
+    """The mean microseconds of a query: in the first lone calls and batch, and in the next."""
+    count = 10 if options else FIRST_CALLS
+    with copy_of(fresh) as directory, nearkin.open(directory) as db:
+        shop = db.collection(data.name)
+        row = [
+            seconds(partial(one_by_one, shop, kind, some, **options)) / count
+            for some in np.split(np.arange(2 * count), 2)
+        ]
+    with copy_of(fresh) as directory, nearkin.open(directory) as db:
+        shop = db.collection(data.name)
+        for some in np.split(np.arange(BATCH), 2) if kind.examples is None else ():
+            row.append(seconds(partial(kind.ask, shop, some, **options)) / len(some))
+    return [name, *(f"{own * 1e6:,.0f}" for own in row), *[""] * (4 - len(row))]
+
+
+def measure_costs(data, root, states):
+    kinds = kinds_of(data)
+    for state in states:
+        with with_users(built(root, data, state), data, kinds) as fresh:
+            rows = [costs(*own, data, fresh) for own in kinds.items()]
+            rows.append(costs("exact search", kinds["held-out rows"], data, fresh, exact=True))
+        print_table(["µs a query", "first calls", "next calls", "first batch", "next batch"], rows)
+
+
+def measure_throughput(data, root, states, baseline):
     """Held-out rows through this code's server and another checkout's, in turn."""
     paths = os.pathsep.join(str(baseline.resolve() / part) for part in ("client", "server"))
     environments = {"this": None, "baseline": os.environ | {"PYTHONPATH": paths}}
-    for state, index in STATES.items():
+
+    def batch_rate(shop):
+        return len(data.queries) / seconds(lambda: shop.search(data.queries))
+
+    def lone_rate(shop):
+        return 1e6 / latencies(shop.search, data.queries[:500]).mean()
+
+    for state in states:
         with ExitStack() as stack:
             shops = {}
             for name, environment in environments.items():
-                db = stack.enter_context(served(env=environment))[1]
-                shops[name] = loaded(db, data, index=index)
-                shops[name].optimize()
+                directory = stack.enter_context(copy_of(built(root, data, state, environment)))
+                server = stack.enter_context(ServerProcess(directory, env=environment))
+                db = stack.enter_context(nearkin.Client(server.address))
+                shops[name] = db.collection(data.name)
                 warm_up(shops[name], data.queries)
-
-            def batch_rate(shop):
-                return lambda: len(data.queries) / seconds(lambda: shop.search(data.queries))
-
-            def lone_rate(shop):
-                return lambda: 1e6 / latencies(shop.search, data.queries[:500]).mean()
-
-            row = [data.name, ", ".join(shop.info().index for shop in shops.values()), state]
+            row = [data.name, state, ", ".join(shop.info().index for shop in shops.values())]
             for rate in (batch_rate, lone_rate):
-                rates = in_turn({name: rate(shop) for name, shop in shops.items()}, 15)
+                rates = in_turn({name: partial(rate, shop) for name, shop in shops.items()}, 15)
                 ours, theirs = map(np.median, rates.values())
                 row += [f"{ours:,.0f}", f"{ours / theirs:.2f}"]
             yield row
@@ -225,19 +251,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="*", default=list(datasets.OTHER_DATA))
     parser.add_argument("--states", nargs="*", default=list(STATES))
-    parser.add_argument("--baseline", type=Path, help="Only compare speed with this checkout.")
+    parser.add_argument("--costs", action="store_true", help="Time each kind of query instead.")
+    parser.add_argument("--baseline", type=Path, help="Compare speed with this checkout instead.")
+    parser.add_argument("--keep", type=Path, help="Keep the built indexes here, for later runs.")
     arguments = parser.parse_args()
-    sets = map(datasets.load, arguments.data)
-    if arguments.baseline:
-        header = ["data", "indexes", "state", "batch, queries/s", "ratio", "lone, calls/s", "ratio"]
-        rows = (row for data in sets for row in measure_throughput(data, arguments.baseline))
-        print_table(header, rows)
-        return
-    for data in sets:
-        kinds = kinds_of(data)
-        oracle = Oracle(data, kinds)
-        for state in arguments.states:
-            measure_recall(data, kinds, oracle, state)
+    sets, states = map(datasets.load, arguments.data), arguments.states
+    with tempfile.TemporaryDirectory() as temporary:
+        root = arguments.keep or Path(temporary)
+        root.mkdir(exist_ok=True)
+        if baseline := arguments.baseline:
+            header = ["data", "state", "indexes", "batch, queries/s", "ratio", "lone, calls/s"]
+            rows = (row for own in sets for row in measure_throughput(own, root, states, baseline))
+            print_table([*header, "ratio"], rows)
+        else:
+            for data in sets:
+                (measure_costs if arguments.costs else measure_recall)(data, root, states)
 
 
 if __name__ == "__main__":

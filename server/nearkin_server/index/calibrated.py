@@ -24,6 +24,8 @@ TIMED_K = (1, 10, 100)
 #: The ranks at which calibration keeps the distance of the true neighbour.
 KEPT_RANKS = np.union1d(np.arange(1, 17), EFFORT_GRID[::3])
 _CANDIDATES_AT_ONCE = 1 << 18
+# A lone search this short is not worth the bookkeeping of chunks.
+_BRIEF_SECONDS = 2e-4
 
 
 class Family(IntEnum):
@@ -132,28 +134,33 @@ class CalibratedIndex:
         The index is not told of the mask: beyond the number of rows that it was calibrated for,
         what it returns has no known recall, however well it matches.
         """
-        copies = self._copies(allowed)
-        mask = copies.mask if copies else allowed.mask
-        depth, width, outliers = effort.depth, effort.width, self.outliers
-
-        def search(chunk: slice) -> Found:
-            some = queries if chunk.stop - chunk.start == queries.size else queries.take(chunk)
-            rows = self.rows.take(self.index.search(self.transform.queries(some), depth, width))
-            if len(outliers):
-                rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
-            if mask is not None:
-                passes = mask.take(rows) & (rows >= 0)
-                if trusted is not None:
-                    first = passes[:, len(outliers) : len(outliers) + trusted]
-                    passes &= (np.count_nonzero(first, axis=1) >= k)[:, None]
-                rows = np.where(passes, rows, -1)
-            found = nearest_of(self.transform.vectors, some, rows, k)
-            return copies.expand(found) if copies else found
-
-        most = _CANDIDATES_AT_ONCE // depth + 1
-        return Found.stack(
-            workers.in_chunks(search, queries.size, queries.size * effort.seconds, most)
+        if queries.size == 1 and effort.seconds < _BRIEF_SECONDS:
+            return self._search(queries, k, allowed, effort, trusted)
+        parts = workers.in_chunks(
+            lambda chunk: self._search(queries.take(chunk), k, allowed, effort, trusted),
+            queries.size,
+            queries.size * effort.seconds,
+            most=_CANDIDATES_AT_ONCE // effort.depth + 1,
         )
+        return Found.stack(parts)
+
+    def _search(
+        self, queries: Queries, k: int, allowed: Allowed, effort: Effort, trusted: int | None
+    ) -> Found:
+        copies = None if self.originals is None else self._copies(self.originals, allowed)
+        mask, outliers = copies.mask if copies else allowed.mask, self.outliers
+        positions = self.index.search(self.transform.queries(queries), effort.depth, effort.width)
+        rows = self.rows.take(positions)
+        if len(outliers):
+            rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
+        if mask is not None:
+            passes = mask.take(rows) & (rows >= 0)
+            if trusted is not None:
+                first = passes[:, len(outliers) : len(outliers) + trusted]
+                passes &= first.sum(axis=1, keepdims=True) >= k
+            rows = np.where(passes, rows, -1)
+        found = nearest_of(self.transform.vectors, queries, rows, k)
+        return copies.expand(found) if copies else found
 
     @cached_property
     def _by_original(self) -> Ints:
@@ -161,10 +168,8 @@ class CalibratedIndex:
         workers.expect(len(self.originals) * 1e-7)
         return np.argsort(self.originals, kind="stable")
 
-    def _copies(self, allowed: Allowed) -> Copies | None:
-        if self.originals is None:
-            return None
+    def _copies(self, originals: Ints, allowed: Allowed) -> Copies:
         if Copies not in allowed.derived:
-            allowed.derived[Copies] = Copies(self.originals, self._by_original, allowed)
+            allowed.derived[Copies] = Copies(originals, self._by_original, allowed)
         copies: Copies = allowed.derived[Copies]
         return copies

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin.core.vectors import extremes
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
@@ -25,9 +24,9 @@ USUAL_K = 10
 # Recall at a smaller k is too noisy to judge by. What finds more rows finds the nearest too.
 _LEAST_K = 5
 _PLANS_KEPT = 64
+_SHORTCUTS_KEPT = 256
 _WIDENING = 4
-# Second searches are handed to the cores in pieces of about this length.
-_PIECE_SECONDS = 0.001
+_LEAST_PIECE_SECONDS = 0.001
 
 
 class Goal(NamedTuple):
@@ -79,15 +78,13 @@ class Searcher:
         if k < _LEAST_K:
             rows, distances = self.nearest(queries, _LEAST_K, allowed, goal, plans)
             return Found(rows[:, :k].copy(), distances[:, :k].copy())
-        is_filtered = allowed.mask is not None
-        kind = _kind(goal, k, _rounded_share(allowed.share) if is_filtered else None)
-        # A masked search may have to be repeated, so it must promise a clear gain.
-        router = self._router(kind, queries.size, k, allowed, 1.5 if is_filtered else 1)
+        router = self._first_router(queries.size, k, allowed, goal)
         if router is None:
             return self._exactly(queries, k, allowed, plans)
-        how = " filtered" if is_filtered else ""
+        kind = router.kind
+        how = " filtered" if kind.is_filtered else ""
         found = self._search(router, queries, k, allowed, kind.demand.fetch_k, plans, how)
-        if extremes(found.distances)[1] < math.inf:
+        if not found.has_padding:
             return found
         short = np.isinf(found.distances[:, -1]).nonzero()[0]
         while len(short):
@@ -125,6 +122,23 @@ class Searcher:
         used = [router for router in routers if router.is_used]
         return min((router.measured() for router in used or routers), default=None)
 
+    def _first_router(self, count: int, k: int, allowed: Allowed, goal: Goal) -> Router | None:
+        """The router for a search, or None if exact search is cheaper."""
+        # A service repeats one shape of lone call all day, so the answer for it is kept.
+        shortcuts, shape = self.experience.shortcuts, (goal, k, allowed.count, count)
+        if router := shortcuts.get(shape):
+            return router
+        is_filtered = allowed.mask is not None
+        kind = _kind(goal, k, _rounded_share(allowed.share) if is_filtered else None)
+        # A masked search may have to be repeated, so it must promise a clear gain.
+        router = self._router(kind, count, k, allowed, 1.5 if is_filtered else 1)
+        if router:
+            shortcuts = self.experience.shortcuts
+            if len(shortcuts) >= _SHORTCUTS_KEPT:
+                shortcuts.clear()
+            shortcuts[shape] = router
+        return router
+
     def _router(
         self, kind: Kind, count: int, k: int, allowed: Allowed, gain: float
     ) -> Router | None:
@@ -149,11 +163,11 @@ class Searcher:
         index, grid = self.indexes[first.index_number], router.plan.grid
         plans.add(index.index.kind + how)
         found = index.nearest(queries, k, allowed, first, trusted)
-        last = self.vectors.metric.comparable(found.distances[:, -1], queries.lengths)
-        offsets = index.transform.offsets(queries)
-        if len(last) == 1 and last[0] < math.inf:
+        comparable = self.vectors.metric.comparable
+        if queries.size == 1 and not found.has_padding:
             # Sorting queries by their levels would cost a lone one more than its searches do.
-            level = router.count_lone(grid.cell(last[0], offsets[0]))
+            distance = comparable(found.distances.item(-1), queries.lengths.item())
+            level = router.count_lone(grid.cell(distance, index.transform.offset(queries)))
             if level == 0:
                 return found
             if level is not None:
@@ -163,8 +177,9 @@ class Searcher:
                 index = self.indexes[effort.index_number]
                 plans.add(index.index.kind + how)
                 return found.union(index.nearest(queries, k, allowed, effort))
-        searched = Searched(queries, found, grid.cells(last, offsets))
-        if last.max() < math.inf:
+        last = comparable(found.distances[:, -1], queries.lengths)
+        searched = Searched(queries, found, grid.cells(last, index.transform.offsets(queries)))
+        if not found.has_padding:
             return self._improve(router, searched, allowed, plans, how)
         if len(whole := np.flatnonzero(last < math.inf)):
             found.replace(whole, self._improve(router, searched.take(whole), allowed, plans, how))
@@ -188,7 +203,7 @@ class Searcher:
             found.replace(unfamiliar, true)
             levels[unfamiliar] = 0
 
-        exact, pieces = [], list[tuple[Effort, Ints]]()
+        exact, groups = [], list[tuple[Effort, Ints]]()
         counts = np.bincount(levels)
         for level in counts[1:].nonzero()[0][::-1] + 1:
             own = np.flatnonzero(levels == level)
@@ -197,11 +212,9 @@ class Searcher:
                 exact.append(own)
                 continue
             plans.add(self.indexes[effort.index_number].index.kind + how)
-            step = max(int(_PIECE_SECONDS / effort.seconds), 8)
-            pieces += [(effort, own[start : start + step]) for start in range(0, len(own), step)]
-        if pieces:
-            again = np.concatenate([own for _, own in pieces])
-            found.replace(again, found.take(again).union(self._run(pieces, queries, k, allowed)))
+            groups.append((effort, own))
+        if groups:
+            self._search_again(groups, queries, found, allowed)
         if exact:
             own = np.concatenate(exact)
             found.replace(own, self._exactly(queries.take(own), k, allowed, plans))
@@ -215,21 +228,29 @@ class Searcher:
         pays = level < len(efforts) and self._pays(efforts[level].seconds, count, k, allowed)
         return efforts[level] if pays else None
 
-    def _run(
-        self, pieces: list[tuple[Effort, Ints]], queries: Queries, k: int, allowed: Allowed
-    ) -> Found:
-        """Search for some of the queries with each effort."""
+    def _search_again(
+        self, groups: list[tuple[Effort, Ints]], queries: Queries, found: Found, allowed: Allowed
+    ) -> None:
+        """Search for each group of the queries with its effort, and add the rows to `found`."""
+        k, seconds = found.rows.shape[1], sum(effort.seconds * len(own) for effort, own in groups)
+        # IVF is much faster on many queries at once, so groups are cut only to fill the cores.
+        longest = max(seconds / workers.cores() / 2, _LEAST_PIECE_SECONDS)
+        pieces = [
+            (effort, piece)
+            for effort, own in groups
+            for piece in np.array_split(own, math.ceil(effort.seconds * len(own) / longest))
+            if len(piece)
+        ]
+        pieces.sort(key=lambda pair: -pair[0].seconds * len(pair[1]))
 
-        def search(chunk: slice) -> Found:
-            return Found.stack(
-                [
-                    self.indexes[effort.index_number].nearest(queries.take(own), k, allowed, effort)
-                    for effort, own in pieces[chunk]
-                ]
-            )
+        def search(chunk: slice) -> None:
+            for effort, own in pieces[chunk]:
+                second = self.indexes[effort.index_number].nearest(
+                    queries.take(own), k, allowed, effort
+                )
+                found.replace(own, found.take(own).union(second))
 
-        seconds = sum(effort.seconds * len(own) for effort, own in pieces)
-        return Found.stack(workers.in_chunks(search, len(pieces), seconds, most=1))
+        workers.in_chunks(search, len(pieces), seconds, most=1)
 
     def _measure(
         self, router: Router, searched: Searched, allowed: Allowed
@@ -281,7 +302,6 @@ def _timed_plan(
     return make_plan(indexes, exact_seconds, demand)
 
 
-@functools.lru_cache(1024)
 def _kind(goal: Goal, k: int, share: float | None) -> Kind:
     """`share` is that of the rows which a mask allows."""
     kept = math.floor(20 * max(1 - goal.dropped / k, 0.5)) / 20

@@ -19,6 +19,14 @@ class Found(NamedTuple):
     def stack(cls, parts: Sequence["Found"]) -> "Found":
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
+    @property
+    def has_padding(self) -> bool:
+        distances = self.distances
+        return bool(
+            distances.item(-1) == np.inf
+            or (len(distances) > 1 and distances[:, -1].max() == np.inf)
+        )
+
     def replace(self, queries: Ints, better: "Found") -> None:
         self.rows[queries], self.distances[queries] = better
 

@@ -84,7 +84,7 @@ class Metric(ABC):
         """What the relative error of `fast` applies to."""
         return np.abs(distances)
 
-    def comparable(self, distances: Doubles, query_lengths: Doubles) -> Doubles:
+    def comparable(self, distances: Any, query_lengths: Any) -> Any:
         """Distances in a form that can be compared between queries of these lengths."""
         return distances
 
@@ -191,9 +191,9 @@ class Dot(Metric):
         imprecise = sizes < _VANISHING if extremes(sizes)[0] < _VANISHING else None
         return 0 - products.astype(FLOAT64), imprecise
 
-    def comparable(self, distances: Doubles, query_lengths: Doubles) -> Doubles:
+    def comparable(self, distances: Any, query_lengths: Any) -> Any:
         """A query's length scales all of its products, and changes no rank."""
-        return distances / np.where(query_lengths > 0, query_lengths, 1)
+        return distances / (query_lengths + (query_lengths == 0))
 
 
 METRICS: dict[MetricName, Metric] = {

@@ -66,12 +66,14 @@ class IndexTransform:
         """The square of each query's distance from the mean of the rows, once transformed."""
         return self.centre_distances(self.queries(queries))
 
+    def offset(self, query: Queries) -> float:
+        """As `offsets`, for a lone query, at a third of the cost."""
+        difference = self.queries(query)[0] - self._mean[0]
+        return float(difference.dot(difference))
+
     def centre_distances(self, mapped: Singles) -> Doubles:
         """As `offsets`, for rows or queries that are transformed."""
         mean, square = self._mean
-        if len(mapped) == 1:  # This costs a lone query a third as much.
-            gap = mapped[0] - mean
-            return np.array([float(gap.dot(gap))])
         # They are near the origin, so the expansion loses little, and needs no copy.
         products = np.einsum("ij,ij->i", mapped, mapped) - 2 * np.einsum("ij,j->i", mapped, mean)
         return np.asarray(products.astype(np.float64) + square)

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class Experience:
 
     def __init__(self, dim: int) -> None:
         self.routers: dict[Kind, Router] = {}
+        #: Some of those routers, by whatever finds them most quickly for a caller.
+        self.shortcuts: dict[Hashable, Router] = {}
         #: Queries in the space that is searched, for the calibration of later indexes.
         self.remembered: Floats = np.empty((0, dim), np.float32)
         #: The number of queries that have been checked since the last `serialise`.
@@ -45,6 +48,7 @@ class Experience:
                 router.restore(state)
             kept = sorted(self.routers.values(), key=lambda own: own.last_used)[1 - _KINDS_KEPT :]
             self.routers = {own.kind: own for own in [*kept, router]}
+            self.shortcuts = {}
         return router
 
     def waiting(self) -> list[Router]:

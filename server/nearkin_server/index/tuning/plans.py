@@ -14,11 +14,14 @@ from nearkin_server.index.tuning.difficulty import CELLS, DifficultyGrid
 from nearkin_server.index.tuning.policy import Evidence, Policy, choose_policy, standard_error
 
 # The first searches that are tried miss about this many times what the target allows.
-_FIRST_MISSES = (1.7, 1.3, 1, 0.75)
+_FIRST_MISSES = (1.6, 1.25, 1, 0.85, 0.7)
 # The cost of one step of a ladder over that of the step before, and of its top over its foot.
 _FINE_STEP = 1.06
 _STEP = 1.35
 _HEIGHT = 64
+# A second search has few queries to share its work with, and its rows must be merged.
+_SECOND_SEARCH = 1.3
+_MERGE_SECONDS = 5e-6
 # Recall at a large k is judged on this many evenly spaced neighbours.
 _JUDGED_NEIGHBOURS = 48
 
@@ -155,7 +158,7 @@ def _plan_from(
     )
     grid = DifficultyGrid(distances[held_out], sample.offsets[held_out])
     calibration = Evidence(grid.cells(distances, sample.offsets), recall.astype(np.float16))
-    seconds = np.array([0, *(effort.seconds for effort in efforts[1:])])
+    seconds = np.array([0, *(_SECOND_SEARCH * (e.seconds + _MERGE_SECONDS) for e in efforts[1:])])
     # Exact search is a last resort here. `Searcher` still uses it wherever it is cheaper.
     seconds = np.append(seconds, max(exact_seconds / 4, _STEP * seconds.max(), first.seconds))
     return Plan(demand, efforts, seconds, grid, calibration, sample.families)

@@ -27,7 +27,7 @@ LEAST_OWN = 4
 _ENOUGH = 16
 _LATEST = 32
 _GUESSED_SHARE = 0.002
-_SLACK = 0.03
+_SLACK = 0.04
 #: In standard errors.
 _MARGIN = 1.5
 # The search for a policy exploits the luck of a small family's sample, so those need more.
@@ -113,19 +113,17 @@ def choose_policy(
     fading = np.maximum(1 - checked.counts / LIVE_WINDOW, 0)
     own = checked.plus(real, fading * prefers_real).plus(pooled, fading * ~prefers_real)
 
-    # A small sample may hold no hard query by luck, so each cell is given a typical one.
-    hardest = np.min([t.sums.sum(axis=0) / t.counts.sum() for t in by_family.values()], axis=0)
-    recall = (own.sums + hardest) / (own.counts + 1)[:, None]
+    # A small sample may hold no hard query by luck, so the cells around can speak against it.
+    around = Totals(with_neighbours(own.counts), with_neighbours(own.sums))
+    is_thin, is_alone = own.counts < _ENOUGH, around.counts < 2 * LEAST_OWN
+    doubtful = np.minimum(own.means, around.means)
+    recall = (own.sums + LEAST_OWN * doubtful) / (own.counts + LEAST_OWN)[:, None]
     floor = target - min(_SLACK, 1 - target)
     allowed = recall >= floor
+    allowed[is_thin] &= around.means[is_thin] >= target
     for witness in (checked, Totals.of(live.take(ages(live.cells) < _LATEST))):
         doubt = _REFUTED * standard_error(floor, np.maximum(witness.counts, 1))
         allowed &= witness.means >= (floor - doubt)[:, None]
-
-    around = Totals(with_neighbours(own.counts), with_neighbours(own.sums))
-    is_thin, is_alone = own.counts < _ENOUGH, around.counts < 2 * LEAST_OWN
-    recall[is_thin] = np.minimum(own.means, around.means)[is_thin]
-    allowed[is_thin] = recall[is_thin] >= (1 + target) / 2
     allowed[is_alone] = False
     recall[:, -1], allowed[:, -1] = 1, True
     # A guess from the cells around is allowed only for a tiny share of the traffic.
