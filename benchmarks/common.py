@@ -1,5 +1,7 @@
 """Timing, ground truth and reporting."""
 
+import os
+import shutil
 import socket
 import tempfile
 import time
@@ -21,6 +23,17 @@ def served(*flags):
         nearkin.Client(server.address) as db,
     ):
         yield server, db
+
+
+@contextmanager
+def copy_of(directory):
+    """A directory whose indexes have met only the queries that the original's have."""
+
+    def link_or_copy(source, target):
+        (os.link if Path(source).parent.name == "segments" else shutil.copy2)(source, target)
+
+    with tempfile.TemporaryDirectory() as parent:
+        yield shutil.copytree(directory, Path(parent) / "data", copy_function=link_or_copy)
 
 
 def loaded(db, data, name=None, metadata=None, **settings):

@@ -5,36 +5,41 @@ It needs the `bench` extra, and redis-server, initdb and postgres (with pgvector
 
 import argparse
 import asyncio
+import itertools
 import tempfile
 import time
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import datasets
-from benchmarks.common import Truth, in_turn, print_table, seconds, spread
-from benchmarks.systems import SYSTEMS, K, Nearkin
+from benchmarks.common import Truth, in_turn, latencies, print_table, seconds, spread
+from benchmarks.systems import FIRST_LOT, SYSTEMS, K, Lots, Nearkin
 
 RECALL = 0.95
 CALLERS = 32
 #: Each measurement gets about this long.
-SECONDS = 0.6
+SECONDS = 0.4
+_NEW_BOUNDS = itertools.count(1)
 
 
 class Entrant:
     """A system at one filter, with the least effort that reaches the recall."""
 
-    def __init__(self, system, queries, truth, below=None):
-        self.system, self.below = system, below
+    def __init__(self, system, queries, truth, lots=None):
+        self.system, self.lots = system, lots
         self.curve = []
         self.effort = None
         for effort in system.efforts:
             # A slow system gets fewer queries.
-            each = seconds(lambda: system.batch(queries[:32], effort, below)) / 32  # noqa: B023
+            each = seconds(lambda: system.batch(queries[:32], effort, lots)) / 32  # noqa: B023
             some = queries[: max(int(4 * SECONDS / each), 200)]
+            if isinstance(system, Nearkin):  # Its first queries of a kind also gather evidence.
+                system.batch(some := queries, effort, lots)
             start = time.perf_counter()
-            found = system.batch(some, effort, below)
+            found = system.batch(some, effort, lots)
             rate = len(some) / (time.perf_counter() - start)
             recall = truth.recall(found, K)
             self.curve.append((recall, rate))
@@ -42,20 +47,26 @@ class Entrant:
             stated = not isinstance(system, Nearkin) or effort >= RECALL
             if self.effort is None and recall >= RECALL and stated:
                 self.effort, self.recall, self.queries = effort, recall, some
-            if self.effort is not None and (below or recall > 0.985 or effort == 200):
+            if self.effort is not None and (lots or recall > 0.985 or effort == 200):
                 break
 
+    def new_filter(self):
+        """One that no system has seen, and that keeps the same rows."""
+        return self.lots and self.lots._replace(low=next(_NEW_BOUNDS))
+
     def batch_rate(self):
+        lots = self.new_filter()
         return len(self.queries) / seconds(
-            lambda: self.system.batch(self.queries, self.effort, self.below)
+            lambda: self.system.batch(self.queries, self.effort, lots)
         )
 
-    def latency(self):
-        search, times = self.system.searcher(self.effort, self.below), []
+    def latency(self, new_filters=False):
+        search, times = self.system.searcher(self.effort), []
         end = time.perf_counter() + SECONDS
         for query in self.queries:
+            lots = self.new_filter() if new_filters else self.lots
             start = time.perf_counter()
-            search(query)
+            search(query, lots)
             times.append(time.perf_counter() - start)
             if start > end:
                 break
@@ -85,7 +96,11 @@ def compare(entrants, repeats, loads=None):
         "batch, queries/s": {name: e.batch_rate for name, e in reaching.items()},
         "one query, p50 µs": {name: e.latency for name, e in reaching.items()},
     }
-    if loads:
+    if not loads:
+        columns["with a new filter each, p50 µs"] = {
+            name: partial(e.latency, new_filters=True) for name, e in reaching.items()
+        }
+    else:
         awaited = {name: e for name, e in reaching.items() if e.system.async_searcher}
         for title, callers, part in (
             ("asyncio, p50 µs", 1, 0),
@@ -105,16 +120,28 @@ def compare(entrants, repeats, loads=None):
     print_table(["", "recall", *columns, *(["load, s"] if loads else [])], rows)
 
 
-def compare_votes(entrant, repeats):
+def compare_calls(entrant, repeats):
+    """nearkin's other reads beside its search."""
     collection, queries = entrant.system.collection, entrant.queries
-    works = {
-        call: lambda call=call: (
-            len(queries) / seconds(lambda: getattr(collection, call)(queries, K))
-        )
-        for call in ("search", "classify")
+    ids = np.random.default_rng(0).integers(collection.count(), size=len(queries))
+    calls = {
+        "search": (lambda some: collection.search(some, K).ids, queries),
+        "classify": (lambda some: collection.classify(some, k=K).labels, queries),
+        "similar": (lambda some: collection.similar(some, K).ids, ids.tolist()),
     }
-    rates = in_turn(works, 4 * repeats)
-    print_table(["nearkin", "batch, queries/s"], [[call, spread(r)] for call, r in rates.items()])
+
+    def batch_rate(call, arguments):
+        return len(arguments) / seconds(lambda: call(arguments))
+
+    def latency(call, arguments):
+        return np.median(latencies(call, arguments))
+
+    columns = [
+        in_turn({name: partial(measure, *own) for name, own in calls.items()}, 2 * repeats)
+        for measure in (batch_rate, latency)
+    ]
+    rows = [[name, *(spread(column[name]) for column in columns)] for name in calls]
+    print_table(["nearkin", "batch, queries/s", "one call, p50 µs"], rows)
     print("\n" + collection.info().index_reason)
 
 
@@ -146,36 +173,34 @@ def main():
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     data = datasets.load(options.data)
-    sample_keys = np.random.default_rng(0).integers(10_000, size=len(data.rows))
+    lots = FIRST_LOT + np.random.default_rng(0).integers(10_000, size=len(data.rows))
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         systems, loads = {}, {}
         for name in options.systems:
             if name != "Redis" or data.metric == "cosine":
                 system = systems[name] = SYSTEMS[name](Path(tempfile.mkdtemp(dir=root)), stack)
-                loads[name] = seconds(lambda: system.load(data, sample_keys))  # noqa: B023
+                loads[name] = seconds(partial(system.load, data, lots))
                 print(f"{name} loaded {data.name} in {loads[name]:.1f} s", flush=True)
                 if options.load_only:
                     stack.close()
                 else:
-                    system.settle()
+                    systems |= {f"{name}, {how}": own for how, own in system.variants().items()}
         if options.load_only:
             return
-        if "Redis" in systems:
-            systems["Redis, NOTHREAD"] = systems["Redis"].without_threads()
         truth = Truth(data)
-        entrants = {name: Entrant(system, data.queries, truth) for name, system in systems.items()}
+        entrants = {name: Entrant(s, data.queries, truth) for name, s in systems.items() if s.plain}
         compare(entrants, options.repeats, loads)
         if "nearkin" in entrants:
-            compare_votes(entrants["nearkin"], options.repeats)
+            compare_calls(entrants["nearkin"], options.repeats)
         if options.plot:
             plot(entrants, f"{data.name}: {len(data.rows):,} rows", options.plot)
         for share in options.filters:
-            below = round(share * 10_000)
-            truth = Truth(data, sample_keys < below)
+            kept = Lots(0, FIRST_LOT + round(share * 10_000))
+            truth = Truth(data, lots < kept.high)
             print(f"\nA filter that matches {share:.0%} of the rows:")
-            servers = {name: s for name, s in systems.items() if s.is_server}
+            filtering = {name: s for name, s in systems.items() if s.filtered}
             compare(
-                {name: Entrant(s, data.queries, truth, below) for name, s in servers.items()}, 3
+                {name: Entrant(s, data.queries, truth, kept) for name, s in filtering.items()}, 3
             )
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import numpy as np
 
 import nearkin
 from benchmarks import datasets
-from benchmarks.common import in_turn, latencies, loaded, print_table, seconds
+from benchmarks.common import copy_of, in_turn, latencies, loaded, print_table, seconds
 from nearkin_server.cli.launch import ServerProcess
 
 K = 10
@@ -102,17 +101,6 @@ class Oracle:
             scores.partition(K - 1)
             parts.append(scores[:, K - 1].copy())
         return np.concatenate(parts)
-
-
-@contextmanager
-def copy_of(directory):
-    """A directory whose indexes have met only the queries that the original's have."""
-
-    def link_or_copy(source, target):
-        (os.link if Path(source).parent.name == "segments" else shutil.copy2)(source, target)
-
-    with tempfile.TemporaryDirectory() as parent:
-        yield shutil.copytree(directory, Path(parent) / "data", copy_function=link_or_copy)
 
 
 def one_by_one(shop, kind, some, **options):
