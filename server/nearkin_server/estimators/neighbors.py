@@ -35,6 +35,8 @@ _AUTO_SAMPLE = 10_000
 
 
 class _KNeighbors(MultiOutputMixin, BaseEstimator, ABC):  # type: ignore[misc]
+    """What the classifier and the regressor share: their parameters, and finding the voters."""
+
     def __init__(
         self,
         n_neighbors: int | str = 5,

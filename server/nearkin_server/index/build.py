@@ -26,7 +26,7 @@ from nearkin_server.index.tuning.choice import KINDS, Choice, choose_quickly
 from nearkin_server.space.transform import IndexTransform
 from nearkin_server.space.vectors import Vectors
 
-# Raise this when the meaning of the files changes, as with a new effort grid or frame.
+# Raise this when the meaning of the files changes, as with a new effort grid or transform.
 _LAYOUT = 2
 # Searches come first, but a lower priority than this starves the build on a busy host.
 _NICENESS = 3

@@ -32,11 +32,12 @@ class Graph(Index):
         widths, depths = np.full(truth.shape, np.inf), np.full(truth.shape, np.inf)
         pending, width = np.arange(count), 0
         worthwhile = (self.seconds(0, EFFORT_GRID) <= most_seconds) & (512 + 2 * k >= EFFORT_GRID)
-        for rung in EFFORT_GRID[worthwhile & (k // 8 <= EFFORT_GRID)].tolist():
+        for wider in EFFORT_GRID[worthwhile & (k // 8 <= EFFORT_GRID)].tolist():
             # Wide searches are dear, so they are tried in longer steps.
-            if rung < width * (1.3 if rung >= 128 or k > 64 else 1.13 if rung >= 40 else 1):
+            step = 1.3 if wider >= 128 or k > 64 else 1.13 if wider >= 40 else 1
+            if wider < step * width:
                 continue
-            width = rung
+            width = wider
             met = self.depths(queries[pending], truth[pending], width, width)
             widths[pending] = np.where(met < np.inf, np.minimum(widths[pending], width), np.inf)
             depths[pending] = met

@@ -34,6 +34,8 @@ _TELLING_QUERIES = 256
 
 
 class _Candidate(NamedTuple):
+    """One kind of index, built in one way."""
+
     kind: type[Index]
     variant: str = ""
 

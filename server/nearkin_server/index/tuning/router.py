@@ -76,6 +76,8 @@ class Searched(NamedTuple):
 
 
 class _Live(NamedTuple):
+    """The latest live queries of each cell that were checked."""
+
     evidence: Evidence
     #: The recall of each of those queries at the level that its cell had when it came.
     served: NDArray[np.float16]
