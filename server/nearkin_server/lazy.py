@@ -1,6 +1,7 @@
-"""Attributes that are computed on first use."""
+"""Values that are computed on first use."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
@@ -30,3 +31,21 @@ class cached_property(Generic[T]):
         if instance is None:
             return self
         return instance.__dict__.setdefault(self._name, self._compute(instance))
+
+
+class Slot:
+    """A place in a cache, which whoever finds it empty fills."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, key: Hashable = None) -> None:
+        self.value: Any = None
+
+
+def slots(kept: int) -> Callable[[Hashable], Slot]:
+    """A cache of the slots of the keys that were used last. Any thread may use it.
+
+    Unlike a cached method, it has no reference to its owner, so the owner's memory is freed
+    at once and not by the garbage collector.
+    """
+    return functools.lru_cache(kept)(Slot)

@@ -1,4 +1,9 @@
-"""Spreading work over the cores, and the allowance of time that a thread works under."""
+"""Spreading work over the cores, and keeping long work off the event loop.
+
+`service/placement.py` decides where a call runs, from how long calls of its shape have taken. What
+it cannot foresee is caught here: `in_chunks` and `leave_event_loop` raise `NotQuick` on the loop,
+and the call starts again in a pool.
+"""
 
 import math
 import os
@@ -14,6 +19,7 @@ from nearkin.errors import DeadlineExceeded
 from nearkin_server import cgroups
 from nearkin_server.faiss_loader import faiss
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 # Below this, waking another thread costs more than it saves.
@@ -23,16 +29,19 @@ _CHUNK_SECONDS = 0.5
 
 
 class NotQuick(Exception):
-    """The work would overrun its budget. It has changed nothing, and can be run elsewhere."""
+    """The work is too long for the event loop. It is a read, so it can start again elsewhere."""
 
 
-class _Thread(threading.local):
-    budget = math.inf
+class _Limits(threading.local):
+    """What bounds the work of one thread. The times are `time.monotonic` values."""
+
+    #: When the work must have ended, if this thread runs an event loop.
+    leave_loop_at = math.inf
     deadline = math.inf
     alone = False
 
 
-_thread = _Thread()
+_limits = _Limits()
 
 
 class Allowance:
@@ -40,42 +49,50 @@ class Allowance:
 
     Args:
         deadline: A `time.monotonic` value, after which work is dropped.
-        budget: Estimated seconds, past which `NotQuick` is raised before the work starts.
         alone: Leave the other cores to others.
     """
 
-    __slots__ = ("_limits", "_outer", "_threads")
+    __slots__ = ("_inner", "_outer", "_threads")
 
-    def __init__(
-        self, deadline: float = math.inf, budget: float = math.inf, alone: bool = False
-    ) -> None:
-        self._limits = (deadline, budget, alone)
+    def __init__(self, deadline: float = math.inf, alone: bool = False) -> None:
+        self._inner = deadline, alone
 
     def __enter__(self) -> None:
-        self._outer = (_thread.deadline, _thread.budget, _thread.alone)
-        _thread.deadline, _thread.budget, _thread.alone = self._limits
+        self._outer = _limits.deadline, _limits.alone
+        _limits.deadline, _limits.alone = self._inner
         # The thread may be a user's, with Faiss work of its own.
         self._threads = faiss.omp_get_max_threads()
         if self._threads > 1:
             faiss.omp_set_num_threads(1)
 
-    def __exit__(self, *_: object) -> None:
-        _thread.deadline, _thread.budget, _thread.alone = self._outer
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _limits.deadline, _limits.alone = self._outer
         if self._threads > 1:
             faiss.omp_set_num_threads(self._threads)
 
 
+def run_on_loop(work: Callable[[A], T], argument: A, until: float) -> T:
+    """Do work on the event loop's thread. It raises `NotQuick` rather than go on past `until`."""
+    _limits.leave_loop_at = until
+    try:
+        return work(argument)
+    finally:
+        _limits.leave_loop_at = math.inf
+
+
+def leave_event_loop() -> None:
+    """Come before work that is rare and may be long, such as tuning or filling a large cache."""
+    if _limits.leave_loop_at < math.inf:
+        raise NotQuick
+
+
 def deadline() -> float:
-    return _thread.deadline
+    return _limits.deadline
 
 
 def expect(seconds: float) -> None:
-    """Announce work of about this length, before doing it."""
-    _thread.budget -= seconds
-    if _thread.budget < 0:
+    if time.monotonic() + seconds > _limits.leave_loop_at:
         raise NotQuick
-    if seconds > _WORTH_SHARING and time.monotonic() > _thread.deadline:
-        raise DeadlineExceeded("the deadline passed before the work was done")
 
 
 @cache
@@ -101,10 +118,18 @@ def in_chunks(
     A chunk has at most `most` items, and `least` where that leaves no core idle. The caller
     works too, so it never waits for helpers that are busy with another call.
     """
-    expect(seconds)
-    if count <= 1 or (seconds < _WORTH_SHARING and count <= most):
+    leave_loop_at = _limits.leave_loop_at
+    if time.monotonic() + seconds > leave_loop_at:
+        raise NotQuick
+    if seconds < _WORTH_SHARING and (count <= most or count <= 1):
         return [work(slice(0, count))]
-    threads = 1 if _thread.alone or seconds < _WORTH_SHARING else cores()
+    deadline = _limits.deadline
+    _check_deadline(deadline)
+    if count <= 1:
+        return [work(slice(0, count))]
+    # The event loop waits for no other thread, so its chunks stay under its own limit.
+    is_alone = _limits.alone or leave_loop_at < math.inf
+    threads = 1 if is_alone or seconds < _WORTH_SHARING else cores()
     # A few chunks for each thread even out their differences.
     wanted = max(seconds / _CHUNK_SECONDS, min(seconds / _WORTH_SHARING, 4 * threads))
     pieces = max(min(wanted, count / least), count / most)
@@ -112,12 +137,13 @@ def in_chunks(
     starts = range(0, count, size)
     unclaimed = iter(starts)
     results: dict[int, T] = {}
-    deadline = _thread.deadline
 
     def drain() -> None:
         with Allowance(deadline, alone=True):
             for start in unclaimed:
-                expect(seconds)
+                if time.monotonic() > leave_loop_at:
+                    raise NotQuick
+                _check_deadline(deadline)
                 results[start] = work(slice(start, min(start + size, count)))
 
     helpers = [_helpers().submit(drain) for _ in range(min(threads, len(starts)) - 1)]
@@ -129,3 +155,8 @@ def in_chunks(
             if not helper.cancel():
                 helper.result()
     return [results[start] for start in starts]
+
+
+def _check_deadline(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise DeadlineExceeded("the deadline passed before the work was done")

@@ -19,7 +19,7 @@ from nearkin_server.collection.status import Status
 from nearkin_server.segment.system_columns import (
     LAST,
 )
-from nearkin_server.shard.protocol import Classes, Neighbors, SearchParams
+from nearkin_server.shard.protocol import Classes, Neighbors, Reader, SearchParams
 from nearkin_server.space.vectors import Queries
 from nearkin_server.storage.entries import CollectionState
 
@@ -27,7 +27,7 @@ from nearkin_server.storage.entries import CollectionState
 _TIMEOUT = 3600
 
 
-class RemoteShard:
+class RemoteShard(Reader):
     """A `Reader` that is one replica on another node."""
 
     def __init__(

@@ -10,7 +10,7 @@ from nearkin.core import limits
 from nearkin.core.columns import ID, Column
 from nearkin.core.schema import Batch
 from nearkin_server.arrays import Ints, Mask
-from nearkin_server.index.top_k import smallest_at
+from nearkin_server.index.top_k import merge_sources
 from nearkin_server.memory import within_budget
 from nearkin_server.segment.columns import factorise, scrambled
 from nearkin_server.segment.sizes import CELL_BYTES, bytes_in, check_reply, text_names
@@ -40,7 +40,7 @@ class Scatter(Protocol):
         """Run a read on one replica of each of these shards. If one has none, it fails."""
 
 
-class Shards:
+class Shards(Reader):
     """A `Reader` over all the shards of a collection, at one position of its log."""
 
     def __init__(
@@ -104,20 +104,11 @@ class Shards:
         parts = self._scatter(
             self._all, lambda _, shard: shard.neighbours(queries, k, params, [*names, SEQ])
         )
+        seqs = [part.columns[SEQ].values.reshape(part.table.shape) for part in parts]
+        best = merge_sources(seqs, [part.table for part in parts], k)
         found = Neighbors.stack(parts)
-        starts = np.cumsum([0, *(len(part.distances) for part in parts)])
-        places = np.hstack(
-            [
-                np.arange(starts[n], starts[n + 1]).reshape(p.table.shape)
-                for n, p in enumerate(parts)
-            ]
-        )
-        k = min(k, places.shape[1])
-        if places.size:
-            stamps = found.columns[SEQ].values
-            places = places.take(smallest_at(stamps.take(places), found.distances.take(places), k))
         wanted = found._replace(columns={name: found.columns[name] for name in names})
-        return wanted.take(np.full(queries.size, k), places.ravel())
+        return wanted.take(np.full(queries.size, best.shape[1]), best.ravel())
 
     def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
         owners = shard_of(ids, len(self._all))

@@ -18,6 +18,7 @@ from nearkin_server.index.tuning.experience import Experience
 from nearkin_server.index.tuning.plans import Demand, Plan, make_plan
 from nearkin_server.index.tuning.router import STORED_ROWS, Call, Kind, Measured, Router, Searched
 from nearkin_server.space.vectors import Queries, Vectors
+from nearkin_server.widening import WIDENING, widen
 
 #: The k that indexes are judged at.
 USUAL_K = 10
@@ -25,7 +26,6 @@ USUAL_K = 10
 _LEAST_K = 5
 _PLANS_KEPT = 64
 _SHORTCUTS_KEPT = 256
-_WIDENING = 4
 _LEAST_PIECE_SECONDS = 0.001
 
 
@@ -86,20 +86,29 @@ class Searcher:
         found = self._search(router, queries, k, allowed, kind.demand.fetch_k, plans, how)
         if not found.has_padding:
             return found
-        short = np.isinf(found.distances[:, -1]).nonzero()[0]
-        while len(short):
-            fetch_k = kind.demand.fetch_k * _WIDENING
-            kind = kind._replace(demand=kind.demand._replace(fetch_k=fetch_k, rank=fetch_k // 3))
-            router = self._router(kind, len(short), k, allowed, 3)
-            if router is None:
-                found.replace(short, self._exactly(queries.take(short), k, allowed, plans))
-                break
-            # Recall is a mean over the rows fetched, and is lowest at their far end.
-            some, trusted = queries.take(short), fetch_k // 2
-            wider = self._search(router, some, k, allowed, trusted, plans, " widened")
-            found.replace(short, wider)
-            short = short[np.isinf(wider.distances[:, -1])]
+        self._fill_short(found, queries, allowed, kind, plans)
         return found
+
+    def _fill_short(
+        self, found: Found, queries: Queries, allowed: Allowed, kind: Kind, plans: set[str]
+    ) -> None:
+        """Search again for the queries whose results end in padding."""
+        k = found.rows.shape[1]
+
+        def attempt(short: Ints, fetch_k: int) -> Ints:
+            demand = kind.demand._replace(fetch_k=fetch_k, rank=fetch_k // 3)
+            router = self._router(kind._replace(demand=demand), len(short), k, allowed, 3)
+            some = queries.take(short)
+            if router is None:
+                found.replace(short, self._exactly(some, k, allowed, plans))
+                return short[:0]
+            # Recall is a mean over the rows fetched, and is lowest at their far end.
+            wider = self._search(router, some, k, allowed, fetch_k // 2, plans, " widened")
+            found.replace(short, wider)
+            return short[np.isinf(wider.distances[:, -1])]
+
+        short = np.isinf(found.distances[:, -1]).nonzero()[0]
+        widen(attempt, short, kind.demand.fetch_k * WIDENING)
 
     def check(self, router: Router) -> None:
         """Compare the queries that a router has kept with exact search, and learn from them."""

@@ -49,6 +49,24 @@ def nearest_of(vectors: Vectors, queries: Queries, rows: Ints, k: int) -> Found:
     return smallest(rows, vectors.distances(queries, rows), k)
 
 
+def merge_sources(keys: Sequence[Ints], distances: Sequence[Doubles], k: int) -> Ints:
+    """The k nearest of the candidates that several segments or shards have for the same queries.
+
+    Each source gives arrays of shape (queries, its candidates). The result has shape (queries, k
+    or fewer), and holds positions among all the candidates, flattened one source after another.
+    """
+    table = np.concatenate(distances, axis=1)
+    count, width = table.shape
+    if not table.size:
+        return np.empty((count, 0), np.int64)
+    best = smallest_at(np.concatenate(keys, axis=1), table, min(k, width))
+    if count == 1:
+        return best
+    ends = np.cumsum([part.size for part in distances])
+    positions = np.split(np.arange(table.size), ends[:-1])
+    return np.concatenate([part.reshape(count, -1) for part in positions], axis=1).take(best)
+
+
 def smallest(keys: Ints, distances: Doubles, k: int) -> Found:
     """The k least distances in each row, with their keys; equal ones in the order of the keys."""
     order = smallest_at(keys, distances, k)

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin.core.vectors import Floats
 from nearkin_server.arrays import Doubles, Ints, Mask
-
-_CANDIDATES_AT_ONCE = 1 << 20
+from nearkin_server.widening import WIDENING, widen
 
 
 class Voters(NamedTuple):
@@ -21,6 +20,8 @@ class Voters(NamedTuple):
 
 
 class Candidates(NamedTuple):
+    """The nearest rows to some stored rows, before any is left out."""
+
     voters: Voters
     #: Which is the row itself, known by its identity: a copy can come before it.
     is_self: Mask
@@ -29,6 +30,8 @@ class Candidates(NamedTuple):
 
 
 class LeftOut(NamedTuple):
+    """The voters of each stored row, counted in two ways."""
+
     #: Without the row itself.
     others: Voters
     #: Without its copies too. There are fewer if some row has no more.
@@ -42,21 +45,19 @@ def leave_out(search: Callable[[Ints, int], Candidates], vectors: Floats, k: int
     k = first.is_self.shape[1] - 1
     non_duplicates, counts = first_of(first.voters, ~first.is_copy, k)
     short = np.flatnonzero(counts < k)
-    # Equal rows have the same strangers, so one of each is searched more widely.
+    # Equal rows have the same non-duplicates, so only one of each is searched more widely.
     _, chosen, alike = np.unique(
         fingerprints(vectors[short]), return_index=True, return_inverse=True
     )
-    pending, width = short[chosen], k + 1
-    while len(pending):
-        width, unsettled = 4 * width, []
-        step = max(_CANDIDATES_AT_ONCE // width, 1)
-        for start in range(0, len(pending), step):
-            some = pending[start : start + step]
-            wider = search(some, width)
-            voters, counts[some] = first_of(wider.voters, ~wider.is_copy, k)
-            non_duplicates.distances[some], non_duplicates.values[some] = voters
-            unsettled.append(some[(counts[some] < k) & (wider.is_copy.shape[1] == width)])
-        pending = np.concatenate(unsettled)
+
+    def attempt(some: Ints, width: int) -> Ints:
+        wider = search(some, width)
+        voters, counts[some] = first_of(wider.voters, ~wider.is_copy, k)
+        non_duplicates.distances[some], non_duplicates.values[some] = voters
+        has_more = wider.is_copy.shape[1] == width
+        return some[counts[some] < k] if has_more else some[:0]
+
+    widen(attempt, short[chosen], WIDENING * (k + 1))
     for array in (*non_duplicates, counts):
         array[short] = array[short[chosen][alike]]
     return LeftOut(

@@ -28,13 +28,12 @@ _COMPARISONS = {
 
 
 class Condition(NamedTuple):
-    """A checked filter."""
+    """A filter that `compile_filter` has checked against a schema. Any thread may use it."""
 
     #: Equal for equal filters.
     key: Any
-    #: About what it costs: for one row, and for its own values.
-    row_seconds: float
-    setup_seconds: float
+    #: The columns that it reads.
+    fields: tuple[str, ...]
     #: From a segment's columns to true, false or null for each row.
     evaluate: Callable[[Callable[[str], StoredColumn]], Any]
 
@@ -53,8 +52,7 @@ def compile_filter(where: Filter, schema: Schema) -> Condition:
             join = pc.and_kleene if kind == "all" else pc.or_kleene
             return Condition(
                 (kind, *(part.key for part in parts)),
-                sum(part.row_seconds for part in parts),
-                sum(part.setup_seconds for part in parts),
+                tuple(dict.fromkeys(field for part in parts for field in part.fields)),
                 lambda cells: functools.reduce(join, (part.evaluate(cells) for part in parts)),
             )
     raise AssertionError(where)
@@ -77,11 +75,9 @@ def _compile_test(test: FieldTest, type: ColumnType) -> Condition:
                 f"{quoted(field)} holds {type} values, but its filter has {values.type} ones"
             )
     check_cells(values, what)
-    cheap = type in ("int", "float", "bool") and operator != "in"
     return Condition(
         (field, operator, digest(values)),
-        2e-9 if cheap else 3e-8,
-        3e-5 + values.size * 1e-7,
+        (field,),
         lambda cells: cells(field).map(lambda layer: _evaluate(layer, operator, values, what)),
     )
 

@@ -1,7 +1,8 @@
-"""Immutable runs of rows, in the order of their stamps."""
+"""Immutable runs of rows, in the order in which they were written."""
 
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,10 +12,10 @@ import pyarrow as pa
 from nearkin.core.columns import ID, Column, ColumnType, nulls
 from nearkin.core.vectors import Floats
 from nearkin_server import workers
-from nearkin_server.arrays import Ints
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.lazy import cached_property
+from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import StoredColumn, scrambled, sorted_distinct
 from nearkin_server.segment.filters import Condition
 from nearkin_server.segment.system_columns import (
@@ -29,11 +30,16 @@ from nearkin_server.storage.files import File
 from nearkin_server.storage.records import Indexing
 
 _MASKS_KEPT = 32
-_HASH_BLOCK = 16_384
+_HASH_BLOCK = 4096
+_SMALL_ROWS = 4096
+_SMALL_BYTES = 4 << 20
 
 
 class SegmentData:
-    """What never changes about a segment: its vectors, ids and stamps."""
+    """What never changes about a segment: its vectors, ids and sequence numbers.
+
+    A write, a merge or a load makes it. Any thread may read it.
+    """
 
     def __init__(self, vectors: Floats, points: Vectors, keys: Mapping[str, StoredColumn]) -> None:
         #: As they were written.
@@ -49,14 +55,18 @@ class SegmentData:
         #: The `time.monotonic` of its latest search, which tells a load from mixed work.
         self.last_search = -math.inf
 
+    @cached_property
+    def matches(self) -> Callable[[Hashable], Slot]:
+        """The rows, live or not, that recent filters match. Deletes leave these as they are."""
+        return slots(_MASKS_KEPT)
+
     def find(self, ids: Column) -> Ints:
         """The row of each id, live or not, or -1."""
         keys, rows = self._sorted_keys
         wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
         places = keys.searchsorted(wanted)
-        found = np.where(
-            keys.take(places, mode="clip") == wanted, rows.take(places, mode="clip"), -1
-        )
+        found = rows.take(places, mode="clip")
+        found[keys.take(places, mode="clip") != wanted] = -1
         pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
         while len(pending):  # strings can share a hash
             pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
@@ -97,7 +107,10 @@ def _hashes(texts: list[str]) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """A body, with one version of its labels, metadata and deletions."""
+    """A `SegmentData`, with one version of its labels, metadata, deletions and index.
+
+    Each change makes a new one, so any thread may read it without a lock.
+    """
 
     data: SegmentData
     #: A column that is not here has no value in any row.
@@ -105,7 +118,6 @@ class Segment:
     live: Allowed
     searcher: Searcher
     indexing: Indexing | None = None
-    _masks: dict[Any, Allowed] = field(default_factory=dict, init=False)
     _distinct: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -113,6 +125,22 @@ class Segment:
         cls, data: SegmentData, columns: Mapping[str, StoredColumn], live: Allowed | None = None
     ) -> "Segment":
         return cls(data, columns, live or Allowed(data.size), Searcher.plain(data.points))
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether a pass over all of it is quick enough for the event loop, as the tail's is."""
+        data = self.data
+        if data.size > _SMALL_ROWS:
+            return False
+        columns = (data.keys[ID], *self.columns.values())
+        return data.vectors.nbytes + sum(column.nbytes for column in columns) < _SMALL_BYTES
+
+    @cached_property
+    def layout(self) -> Hashable:
+        """Equal for versions of a segment that share their index and the bulk of their columns,
+        and with those whatever has been computed from them. It keeps none of that in memory."""
+        bases = [column.layers[0] for column in self.columns.values()]
+        return tuple(map(weakref.ref, (self.searcher, *bases)))
 
     def cells(self, name: str) -> StoredColumn:
         cells = self.columns.get(name) or self.data.keys.get(name)
@@ -124,15 +152,15 @@ class Segment:
             else StoredColumn.of(pa.nulls(self.data.size))
         )
 
-    def take(self, name: str, types: Mapping[str, ColumnType], rows: Ints) -> Column:
+    def column_reader(self, name: str, types: Mapping[str, ColumnType]) -> Callable[[Ints], Column]:
+        """The function that reads some rows of a column."""
         if name.startswith(TEXT_BYTES):
-            return Column("int", self.text_bytes(sized_names(name), rows))
-        cells = (
-            self.data.sample_keys
-            if name == SAMPLE_KEY
-            else self.data.keys.get(name) or self.columns.get(name)
-        )
-        return cells.take(rows) if cells else nulls(len(rows), types.get(name, "null"))
+            return lambda rows: Column("int", self.text_bytes(sized_names(name), rows))
+        if name == SAMPLE_KEY:
+            return self.data.sample_keys.take
+        if stored := self.data.keys.get(name) or self.columns.get(name):
+            return stored.take
+        return lambda rows: nulls(len(rows), types.get(name, "null"))
 
     def text_bytes(self, names: Sequence[str], rows: Ints) -> Ints:
         """The size of the text that each of these rows has in the named columns."""
@@ -152,21 +180,34 @@ class Segment:
             having = None
         if condition is None and having is None:
             return self.live
-        key, masks, size = (condition and condition.key, having), self._masks, self.data.size
-        allowed = masks.pop(key, None)
-        if allowed is None:
-            mask = np.ones(size, bool) if self.live.mask is None else self.live.mask
-            if condition:
-                workers.expect(condition.setup_seconds + size * condition.row_seconds)
-                mask = mask & np.asarray(condition.evaluate(self.cells).fill_null(False))
-            if having is not None:
-                workers.expect(size * 2e-9)
-                mask = mask & np.asarray(self.cells(having).map(lambda own: own.array.is_valid()))
-            allowed = Allowed(size, mask)
-            for oldest in list(masks)[:-_MASKS_KEPT]:
-                masks.pop(oldest, None)
-        masks[key] = allowed
+        slot = self._masks((condition and condition.key, having))
+        if slot.value is None:
+            mask, live = self._matches(condition, having), self.live.mask
+            slot.value = Allowed(self.data.size, mask if live is None else mask & live)
+        allowed: Allowed = slot.value
         return allowed
+
+    @cached_property
+    def _masks(self) -> Callable[[Hashable], Slot]:
+        return slots(_MASKS_KEPT)
+
+    def _matches(self, condition: Condition | None, having: str | None) -> Mask:
+        """As `allowed`, with deleted rows. Only a change to a column that it reads undoes it."""
+        names = (*(condition.fields if condition else ()), having or "")
+        # A weak reference equals only those to the same version of a column.
+        versions = tuple(weakref.ref(own) if own else None for own in map(self.columns.get, names))
+        slot = self.data.matches((condition and condition.key, having, versions))
+        if slot.value is None:
+            if not self.is_small:
+                workers.leave_event_loop()
+            mask = np.ones(self.data.size, bool)
+            if condition:
+                mask &= np.asarray(condition.evaluate(self.cells).fill_null(False))
+            if having is not None:
+                mask &= np.asarray(self.cells(having).map(lambda layer: layer.array.is_valid()))
+            slot.value = mask
+        matches: Mask = slot.value
+        return matches
 
     def in_order(self, order: str, allowed: Allowed) -> tuple[Ints, Ints]:
         """The sorted values of a column in the allowed rows, and those rows."""
@@ -181,7 +222,8 @@ class Segment:
     def distinct(self, name: str) -> Any:
         """The sorted values of a column among live rows, as an Arrow array."""
         if name not in self._distinct:
-            workers.expect(self.data.size * 3e-8)
+            if not self.is_small:
+                workers.leave_event_loop()
             array, live = self.cells(name).array, self.live.mask
             self._distinct[name] = sorted_distinct(array if live is None else array.filter(live))
         return self._distinct[name]

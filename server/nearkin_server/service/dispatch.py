@@ -116,8 +116,7 @@ class Dispatcher:
 
     def _run_quickly(self, batch: list[Call]) -> bool:
         try:
-            with workers.Allowance(budget=_QUICK_SECONDS, alone=True):
-                self._batcher.run(batch)
+            workers.run_on_loop(self._batcher.run, batch, time.monotonic() + _QUICK_SECONDS)
         except workers.NotQuick:
             return False
         return True

@@ -11,7 +11,8 @@ from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
-from nearkin_server.shard.snapshot import Places, Snapshot
+from nearkin_server.shard.reading import Places
+from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import Entry

@@ -1,7 +1,7 @@
 """The small protocol that every feature reads through. It speaks ids and columns, never row
 numbers, so one snapshot and a set of shards can both stand behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ from nearkin.core.schema import Batch
 from nearkin.errors import NotFound, Unavailable
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.tuning.router import Call
+from nearkin_server.lazy import Slot
 from nearkin_server.segment.sizes import bytes_in, check_reply
 from nearkin_server.segment.system_columns import LAST
 from nearkin_server.space.vectors import Queries
@@ -70,17 +71,38 @@ class Neighbors(NamedTuple):
         )
 
 
+#: From queries, k, and how many of those k the caller expects to drop, to their neighbours.
+Nearest = Callable[[Queries, int, int], Neighbors]
+
+
 class Classes(NamedTuple):
+    """The distinct values of a column, and a digest by which a client can tell that it has them."""
+
     #: Sorted.
     labels: Column
     digest: str
 
 
 class Reader(Protocol):
-    """A collection at one position of its log."""
+    """A collection at one position of its log. It never changes, and any thread may use it."""
+
+    state: CollectionState
 
     @property
-    def state(self) -> CollectionState: ...
+    def layout(self) -> Hashable:
+        """Equal for readers on which a read costs about the same, and finds the same caches."""
+        return None
+
+    def prepared(self, key: Hashable) -> Slot:
+        """A place for what has been prepared from this reader. Only this reader can give it back,
+        so it is never out of date. A reader that lasts for one call keeps nothing."""
+        return Slot()
+
+    def prepare_search(self, params: SearchParams, names: Sequence[str]) -> Nearest:
+        """`neighbours`, with all the work done that does not depend on the queries or on k."""
+        return lambda queries, k, dropped: self.neighbours(
+            queries, k, params._replace(dropped=dropped), names
+        )
 
     def neighbours(
         self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
@@ -117,7 +139,7 @@ def fetch(
 ) -> tuple[Mask, Batch]:
     """As `Reader.get`, but checks the ids, and refuses unknown ones unless told to skip them."""
     found, rows = reader.get(reader.state.schema.ids(ids), names, vectors)
-    if not skip and not found.all():
+    if not skip and np.count_nonzero(found) < len(found):
         unknown = ids.values[~found]
         others = f", nor {len(unknown) - 1} more of those given" if len(unknown) > 1 else ""
         raise NotFound(f"no row has id {limits.quoted(unknown[:1].tolist()[0])}{others}")
