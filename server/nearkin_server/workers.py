@@ -19,7 +19,6 @@ from nearkin.errors import DeadlineExceeded
 from nearkin_server import cgroups
 from nearkin_server.faiss_loader import faiss
 
-A = TypeVar("A")
 T = TypeVar("T")
 
 # Below this, waking another thread costs more than it saves.
@@ -71,13 +70,12 @@ class Allowance:
             faiss.omp_set_num_threads(self._threads)
 
 
-def run_on_loop(work: Callable[[A], T], argument: A, until: float) -> T:
-    """Do work on the event loop's thread. It raises `NotQuick` rather than go on past `until`."""
-    _limits.leave_loop_at = until
-    try:
-        return work(argument)
-    finally:
-        _limits.leave_loop_at = math.inf
+def leave_loop_at(moment: float) -> None:
+    """Make this thread's work raise `NotQuick` rather than go on past a `time.monotonic` value.
+
+    The event loop's thread sets it before each read, and lifts it afterwards with infinity.
+    """
+    _limits.leave_loop_at = moment
 
 
 def leave_event_loop() -> None:
@@ -118,8 +116,8 @@ def in_chunks(
     A chunk has at most `most` items, and `least` where that leaves no core idle. The caller
     works too, so it never waits for helpers that are busy with another call.
     """
-    leave_loop_at = _limits.leave_loop_at
-    if time.monotonic() + seconds > leave_loop_at:
+    leave_at = _limits.leave_loop_at
+    if time.monotonic() + seconds > leave_at:
         raise NotQuick
     if seconds < _WORTH_SHARING and (count <= most or count <= 1):
         return [work(slice(0, count))]
@@ -128,7 +126,7 @@ def in_chunks(
     if count <= 1:
         return [work(slice(0, count))]
     # The event loop waits for no other thread, so its chunks stay under its own limit.
-    is_alone = _limits.alone or leave_loop_at < math.inf
+    is_alone = _limits.alone or leave_at < math.inf
     threads = 1 if is_alone or seconds < _WORTH_SHARING else cores()
     # A few chunks for each thread even out their differences.
     wanted = max(seconds / _CHUNK_SECONDS, min(seconds / _WORTH_SHARING, 4 * threads))
@@ -141,7 +139,7 @@ def in_chunks(
     def drain() -> None:
         with Allowance(deadline, alone=True):
             for start in unclaimed:
-                if time.monotonic() > leave_loop_at:
+                if time.monotonic() > leave_at:
                     raise NotQuick
                 _check_deadline(deadline)
                 results[start] = work(slice(start, min(start + size, count)))

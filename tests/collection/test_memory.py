@@ -16,7 +16,7 @@ from nearkin.core.vectors import Matrix
 from nearkin_server.cluster.sharding import Shards, shard_of
 from nearkin_server.memory import MemoryBudget, release_freed, within_budget
 from nearkin_server.query import paging
-from nearkin_server.query import search as searching
+from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import Layer
 from nearkin_server.service import archive
 from nearkin_server.shard.protocol import SearchParams
@@ -110,7 +110,7 @@ def test_shards_send_the_text_of_the_rows_that_win_and_no_other(
         parts[0].state, schema=replace(schema, settings=replace(schema.settings, shards=3))
     )
     shards = Shards(state, lambda numbers, read: [read(n, parts[n]) for n in numbers], {})
-    queries = searching.queries_of(schema, Matrix(np.full((10, 1), -1, np.float32)))
+    queries = queries_of(schema, Matrix(np.full((10, 1), -1, np.float32)))
 
     text_read.clear()
     found = shards.neighbours(queries, 50, SearchParams(), [ID, "text", "n"])

@@ -18,7 +18,7 @@ def test_the_method_table_agrees_with_the_contract():
         if not method.server_streaming
     }
     assert {name: method.writes for name, method in METHODS.items()} == writes
-    assert not any(method.writes and method.may_be_quick for method in METHODS.values())
+    assert not any(method.writes and method.shape for method in METHODS.values())
 
 
 def key_of(method="Search", queries=(), **fields):
@@ -26,9 +26,7 @@ def key_of(method="Search", queries=(), **fields):
     request = METHODS[method].request(**{"collection": "shop", "queries": queries} | fields)
     call = Call(METHODS[method], request.SerializeToString(), None)
     call.parse()
-    key = batch_key(call)
-    assert call.request == request
-    return key
+    return batch_key(call)
 
 
 def test_calls_share_a_key_only_if_they_differ_in_nothing_but_their_queries():
@@ -42,8 +40,6 @@ def test_calls_share_a_key_only_if_they_differ_in_nothing_but_their_queries():
         {"exact": True},
         {"fields": ["a"]},
         {"fields": ["a", "b"]},
-        {"exclude": {"ids": {"ints": [1]}}},
-        {"exclude": {"ids": {"ints": [2]}}},
         {"queries": {"rows": 2, "dim": 1}},
         {"queries": {"packed": bytes(16), "dtype": "DTYPE_FLOAT64"}},
         {"queries": {"feature_names": ["x", "y"]}},
@@ -56,9 +52,8 @@ def test_calls_share_a_key_only_if_they_differ_in_nothing_but_their_queries():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"queries": {"rows": 2}},
+        {"exclude": {"ids": {"ints": [1]}}},
         {"queries": {"packed": b"", "rows": 0}},
-        {"queries": {"values": [1, 2]}},
         {"exclude": {"counts": [0]}},
         {"method": "Within"},
     ],

@@ -68,12 +68,12 @@ async def watched(tmp_path, monkeypatch):
     """A server on this loop. It counts index calls, and holds those with k=2 at a gate."""
     gate, batches, real = threading.Event(), [], searching.search
 
-    def search(source, matrix, options):
-        if options.k == 2:
-            workers.expect(1)
+    def search(pipeline, reader, matrix, exclusion):
+        if pipeline.options.k == 2:
+            workers.leave_event_loop()
             gate.wait(60)
         batches.append(len(matrix.values))
-        return real(source, matrix, options)
+        return real(pipeline, reader, matrix, exclusion)
 
     monkeypatch.setattr(searching, "search", search)
     engine = LocalEngine(tmp_path)

@@ -12,7 +12,7 @@ from nearkin_server.cluster.engine import ClusterEngine
 from nearkin_server.cluster.members import NODE_SERVICE
 from nearkin_server.collection.engine import check_recall
 from nearkin_server.index.tuning.router import Call
-from nearkin_server.query.search import check_volume
+from nearkin_server.query.queries import check_volume
 from nearkin_server.segment.system_columns import (
     CREATED_SEQ,
     LAST,

@@ -22,7 +22,7 @@ def least_rows(coverage: float) -> int:
 
 
 def bound(nonconformity: Doubles, coverage: float) -> float:
-    """What a new misfit stays within that often, given `least_rows` of them or more, sorted."""
+    """What a new score stays within that often, given `least_rows` of them or more, sorted."""
     return float(nonconformity[max(math.ceil((len(nonconformity) + 1) * coverage - 1e-9), 1) - 1])
 
 

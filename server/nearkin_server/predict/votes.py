@@ -9,6 +9,8 @@ from nearkin_server.arrays import Doubles, Ints
 Vote = Literal["majority", "mean", "weighted", "softmax"]
 Ties = Literal["nearest", "smallest"]
 
+_FEW_VOTERS = 32
+
 
 class Tally(NamedTuple):
     """The votes cast. It is sparse, so the number of classes costs nothing."""
@@ -24,21 +26,23 @@ class Tally(NamedTuple):
 
 def weights(distances: Doubles, vote: Vote, temperature: float | None = None) -> Doubles:
     """Each voter's weight, scaled so that the nearest has 1."""
-    nearest = distances[:, :1]
-    result = np.ones(distances.shape)
+    result = np.empty(distances.shape)
+    result.fill(1)
     if vote == "weighted":
         # If the nearest is at 0, so that this ratio is 0 for the rest, only those at 0 count.
-        np.divide(nearest, distances, out=result, where=distances > 0)
+        np.divide(distances[:, :1], distances, out=result, where=distances > 0)
     elif vote == "softmax":
         assert temperature is not None
         with np.errstate(over="ignore"):
-            np.exp((nearest - distances) / temperature, out=result)
+            np.exp((distances[:, :1] - distances) / temperature, out=result)
     return result
 
 
 def tally(classes: Ints, weights: Doubles, ties: Ties) -> Tally:
     """Add up the weights by class. The classes' numbers must sort as their labels do."""
     queries, k = classes.shape
+    if queries == 1 and k <= _FEW_VOTERS:
+        return _lone_tally(classes[0].tolist(), weights[0].tolist(), ties)
     first_voters = np.arange(0, queries * k, k)
     # Sorted stably, each class forms a run that starts with its nearest voter.
     voters = (classes.argsort(axis=1, kind="stable") + first_voters[:, None]).ravel()
@@ -57,6 +61,18 @@ def tally(classes: Ints, weights: Doubles, ties: Ties) -> Tally:
     shares = votes / np.add.reduceat(votes, first_runs).take(query)
     voted = voted.take(runs)
     return Tally(voted.take(winning), shares.take(winning), np.bincount(query), voted, shares)
+
+
+def _lone_tally(classes: list[int], weights: list[float], ties: Ties) -> Tally:
+    """For a few voters, NumPy takes longer to start than Python to finish."""
+    votes = dict.fromkeys(classes, 0.0)  # in the order of their nearest voters
+    for voted, weight in zip(classes, weights, strict=True):
+        votes[voted] += weight
+    in_order, total = sorted(votes), sum(weights)
+    winner = max(votes if ties == "nearest" else in_order, key=votes.__getitem__)
+    numbers = np.array([winner, len(votes), *in_order], np.int64)
+    shares = np.array([votes[voted] / total for voted in (winner, *in_order)])
+    return Tally(numbers[:1], shares[:1], numbers[1:2], numbers[2:], shares[1:])
 
 
 def average(values: Doubles, weights: Doubles) -> tuple[Doubles, Doubles]:

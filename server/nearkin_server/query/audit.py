@@ -12,7 +12,7 @@ from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.collection.vote_options import Task
 from nearkin_server.predict import faults, votes
 from nearkin_server.predict.left_out import Voters, fingerprints, first_of
-from nearkin_server.query.search import queries_of
+from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Reader, SearchParams
@@ -24,12 +24,16 @@ _SAMPLE = 512
 
 
 class Finding(NamedTuple):
+    """The first rows that have one kind of fault, and how many have it in all."""
+
     ids: Column
     scores: Doubles
     total: int
 
 
 class Audit(NamedTuple):
+    """What `audit` finds; `AuditResponse` describes the fields."""
+
     rows: int
     suspects: Finding
     labels: Column
@@ -96,13 +100,13 @@ class _Survey:
         k: int,
         radius: float | None,
     ) -> None:
-        self._reader, self._task, self._scope, self._k = reader, task, params, k
+        self._reader, self._task, self._params, self._k = reader, task, params, k
         self._settings = reader.state.schema.settings
         self._metric = METRICS[self._settings.metric]
         self._voting = params._replace(having=target)
         self.size = size = reader.count(params)
         columns = reader.scan(CREATED_SEQ, -1, size, params, [ID, target]).columns
-        self.ids, self.labels, self._born = (
+        self.ids, self.labels, self._created = (
             columns[ID],
             columns[target],
             columns[CREATED_SEQ].values,
@@ -124,7 +128,7 @@ class _Survey:
         self.radius, self._temperature = radius or 0.0, 1.0
         if size > 1:
             sample = reader.scan(SAMPLE_KEY, -1, _SAMPLE, params, [CREATED_SEQ], vectors=True)
-            rows = self._born.searchsorted(sample.columns[CREATED_SEQ].values)
+            rows = self._created.searchsorted(sample.columns[CREATED_SEQ].values)
             distances, _ = self._others(self._queries(sample), rows, params)
             self._temperature = 4 * votes.natural_temperature(distances)
             if radius is None and self._metric.is_distance:
@@ -135,12 +139,12 @@ class _Survey:
     def pages(self) -> Iterator[tuple[int, Batch]]:
         step = max(_NUMBERS_PER_PAGE // max(self._settings.dim, 8 * self._k), 1)
         for first in range(0, self.size if self.size > 1 else 0, step):
-            after = int(self._born[first]) - 1
-            yield first, self._reader.scan(CREATED_SEQ, after, step, self._scope, [], vectors=True)
+            after = int(self._created[first]) - 1
+            yield first, self._reader.scan(CREATED_SEQ, after, step, self._params, [], vectors=True)
 
     def look_at(self, first: int, page: Batch) -> None:
         queries, rows = self._queries(page), np.arange(first, first + page.size)
-        distances, others = self._others(queries, rows, self._scope)
+        distances, others = self._others(queries, rows, self._params)
         if not self._metric.is_distance:
             # The largest products are not the nearest rows. What does harm there is a long row.
             self.isolation[rows], self._hashes[rows] = queries.lengths, fingerprints(queries.values)
@@ -195,6 +199,8 @@ class _Survey:
     def _others(self, queries: Queries, rows: Ints, params: SearchParams) -> tuple[Doubles, Ints]:
         """The distances and places of each row's neighbours, without itself."""
         found = self._reader.neighbours(queries, self._k + 1, params, [CREATED_SEQ])
-        places = self._born.searchsorted(found.columns[CREATED_SEQ].values).reshape(len(rows), -1)
+        places = self._created.searchsorted(found.columns[CREATED_SEQ].values).reshape(
+            len(rows), -1
+        )
         voters = Voters(found.table, places)
         return first_of(voters, places != rows[:, None], len(places[0]) - 1)[0]

@@ -19,6 +19,8 @@ from nearkin_server.space.metrics import METRICS
 
 
 class Evaluation(NamedTuple):
+    """What `evaluate` finds: the best vote and k, and how well they predict."""
+
     rows: int
     rules: list[Rule]
     #: The score of each rule at each k.
@@ -37,8 +39,8 @@ class Evaluation(NamedTuple):
 
 def evaluate(reader: Reader, task: Task, params: SearchParams, rows: int) -> Evaluation:
     """Copies of a row take no part in the choice: with them, k = 1 would always be perfect."""
-    trial = leave_one_out(reader, params, rows, LARGEST_K)
-    others, non_duplicates, has_copy = trial.voters
+    sample = leave_one_out(reader, params, rows, LARGEST_K)
+    others, non_duplicates, has_copy = sample.voters
     temperature = votes.natural_temperature(non_duplicates.distances[:, :10])
     weighted = METRICS[reader.state.schema.settings.metric].is_distance
     rules = evaluation.rules_to_try(PLAIN_VOTES[task], weighted, temperature)
@@ -47,18 +49,18 @@ def evaluate(reader: Reader, task: Task, params: SearchParams, rows: int) -> Eva
 
     truth: NDArray[Any]
     if task == "classify":
-        classes, truth, tables = trial.as_classes(non_duplicates, others)
-        predicted, flattered = (
+        classes, truth, tables = sample.as_classes(non_duplicates, others)
+        predicted, among_copies = (
             _predict(lambda some: evaluation.running_winners(some, "nearest"), table, own, rules)
             for table, own in zip(tables, (non_duplicates, others), strict=True)
         )
     else:
-        truth = trial.truth.values.astype(np.float64)
+        truth = sample.truth.values.astype(np.float64)
         tables = [own.values.astype(np.float64) for own in (non_duplicates, others)]
         # A power of two changes no digit, and keeps the squares of any values finite.
         exponent = int(np.frexp(max(np.abs(t).max(initial=0) for t in (truth, *tables)))[1])
         truth = np.ldexp(truth, -exponent)
-        predicted, flattered = (
+        predicted, among_copies = (
             _predict(evaluation.running_means, np.ldexp(table, -exponent), own, rules)
             for table, own in zip(tables, (non_duplicates, others), strict=True)
         )
@@ -72,7 +74,7 @@ def evaluate(reader: Reader, task: Task, params: SearchParams, rows: int) -> Eva
     selection = evaluation.select(loss(predicted, truth[:, None]))
     guesses = predicted[selection.unseen]
     with_copies, (rule, _, k) = guesses.copy(), selection.unseen
-    with_copies[has_copy] = flattered[rule[has_copy], np.arange(has_copy.sum()), k[has_copy]]
+    with_copies[has_copy] = among_copies[rule[has_copy], np.arange(has_copy.sum()), k[has_copy]]
     result = Evaluation(
         rows=len(truth),
         rules=rules,

@@ -11,7 +11,7 @@ from nearkin_server.collection.statistics_cache import StatisticsCache
 from nearkin_server.collection.vote_options import no_voters
 from nearkin_server.predict import votes
 from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, fingerprints, leave_out
-from nearkin_server.query.search import queries_of
+from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
@@ -25,6 +25,8 @@ _SAMPLE_NUMBERS = 1 << 26
 
 
 class LeaveOneOut(NamedTuple):
+    """A sample of stored rows, and the voters that each has when it is left out."""
+
     #: The target of each row of the sample, which is in random order.
     truth: Column
     voters: LeftOut
@@ -59,8 +61,8 @@ def leave_one_out(reader: Reader, params: SearchParams, rows: int, k: int) -> Le
         own = queries if len(some) == queries.size else queries.take(some)
         found = reader.neighbours(own, width, params, names)
         shape = found.table.shape
-        born = sample.columns[CREATED_SEQ].values[some, None]
-        is_self = found.columns[CREATED_SEQ].values.reshape(shape) == born
+        created = sample.columns[CREATED_SEQ].values[some, None]
+        is_self = found.columns[CREATED_SEQ].values.reshape(shape) == created
         voters = Voters(found.table, found.columns[target].values.reshape(shape))
         return Candidates(voters, is_self, is_self | _copies(reader, own, found))
 

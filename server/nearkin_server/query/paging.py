@@ -55,12 +55,12 @@ def scan(
     # One row more than a page holds tells whether there is another page.
     until = ((position + 1) << PLACE_BITS) - 1
     ahead = reader.scan(CREATED_SEQ, after, limit + 1, params, [sizes], until=until).columns
-    born = ahead[CREATED_SEQ].values
+    created = ahead[CREATED_SEQ].values
     size = min(limit, _fitting(ahead[sizes].values + _bytes_beside_text(schema)))
-    last = int(born[size - 1]) if size else after
+    last = int(created[size - 1]) if size else after
     rows = reader.scan(CREATED_SEQ, after, size, params, names, vectors=True, until=last)
     rows = rows._replace(columns={name: rows.columns[name] for name in names})
-    return rows, last if size < len(born) else None
+    return rows, last if size < len(created) else None
 
 
 def _all_names(schema: Schema) -> list[str]:

@@ -1,22 +1,23 @@
 """Calls in which neighbours vote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, LABEL, Column
+from nearkin.core.columns import Column
 from nearkin.core.vectors import Matrix
 from nearkin.errors import FailedPrecondition
-from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.collection.statistics_cache import StatisticsCache
 from nearkin_server.collection.vote_options import Task, VoteOptions, no_voters, settle, task_for
+from nearkin_server.lazy import cached_property
 from nearkin_server.predict import conformal, votes
 from nearkin_server.predict.votes import Tally, Ties, Vote
 from nearkin_server.query.leave_one_out import LeaveOneOut, leave_one_out, natural_temperature
-from nearkin_server.query.search import check_volume, queries_of
+from nearkin_server.query.pipeline import result_names
+from nearkin_server.query.queries import check_volume, queries_of
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.shard.protocol import Neighbors, Reader
@@ -42,7 +43,9 @@ class VoteResult(NamedTuple):
 
 
 class Classified(NamedTuple):
-    poll: VoteResult
+    """What `Predictor.classify` finds for a batch of queries."""
+
+    result: VoteResult
     tally: Tally
     #: The label of each class number; None if they are the same.
     labels: Column | None
@@ -51,130 +54,124 @@ class Classified(NamedTuple):
 
 
 class Regressed(NamedTuple):
-    poll: VoteResult
+    """What `Predictor.regress` finds for a batch of queries."""
+
+    result: VoteResult
     values: Doubles
     spread: Doubles
+    #: With a coverage: half the width of each interval.
     margins: Doubles | None = None
 
 
-def classify(
-    reader: Reader, statistics: StatisticsCache, matrix: Matrix, options: VoteOptions, ties: Ties
-) -> Classified:
-    least = 0 if options.coverage is None else conformal.POOL
-    poll, pool = _hold(reader, statistics, matrix, options, "classify", least)
-    labels, codes = _class_codes(poll.voters.columns[options.target])
-    tally = votes.tally(codes.reshape(poll.weights.shape), poll.weights, ties)
-    if options.coverage is None:
-        return Classified(poll, tally, labels)
-    return Classified(poll, tally, labels, _label_sets(reader, statistics, options, poll, pool))
+class Predictor:
+    """A vote whose options have been checked and planned against one reader.
 
+    Like a `Pipeline`, it is kept with that reader, and is given it for each run. Any thread may
+    use it.
+    """
 
-def regress(
-    reader: Reader, statistics: StatisticsCache, matrix: Matrix, options: VoteOptions
-) -> Regressed:
-    poll, _ = _hold(reader, statistics, matrix, options, "regress", 0)
-    numbers = poll.voters.columns[options.target].values.astype(np.float64)
-    values, spread = votes.average(numbers.reshape(poll.weights.shape), poll.weights)
-    if options.coverage is None:
-        return Regressed(poll, values, spread)
+    def __init__(
+        self, reader: Reader, statistics: StatisticsCache, task: Task, options: VoteOptions
+    ) -> None:
+        self.options = options
+        self._schema = schema = reader.state.schema
+        self._statistics = statistics
+        target = options.target
+        self._choice = settle(reader.state, task_for(schema, target, task), options)
+        self._params = options.params._replace(having=target, call=task)
+        #: The neighbours that are fetched. Label sets are drawn from more than the voters.
+        self._width = self._choice.k
+        if task == "classify" and options.coverage is not None:
+            self._width = max(self._width, conformal.POOL)
+        names = result_names(schema, ()) if options.explain else []
+        self._nearest = reader.prepare_search(self._params, list(dict.fromkeys([*names, target])))
 
-    def calibrate(trial: LeaveOneOut) -> conformal.Errors:
-        distances, numbers = trial.voters.non_duplicates
-        values, spread = votes.average(numbers.astype(np.float64), poll.weigh(distances))
-        return conformal.Errors.of(trial.truth.values - values, spread)
+    def classify(self, reader: Reader, matrix: Matrix, ties: Ties) -> Classified:
+        result, pool = self._vote(reader, matrix)
+        voted = result.voters.columns[self.options.target]
+        # Classes need numbers that sort as their labels do, which integers already are.
+        labels, codes = (None, voted.values) if voted.type == "int" else factorise(voted)
+        tally = votes.tally(codes.reshape(result.weights.shape), result.weights, ties)
+        if (coverage := self.options.coverage) is None:
+            return Classified(result, tally, labels)
+        return Classified(result, tally, labels, self._label_sets(reader, result, pool, coverage))
 
-    errors = _calibration(reader, statistics, options, poll, 0, calibrate)
-    _check_enough(errors.nonconformity, options.coverage)
-    return Regressed(poll, values, spread, errors.margins(spread, options.coverage))
+    def regress(self, reader: Reader, matrix: Matrix) -> Regressed:
+        result, _ = self._vote(reader, matrix)
+        numbers = result.voters.columns[self.options.target].values.astype(np.float64)
+        values, spread = votes.average(numbers.reshape(result.weights.shape), result.weights)
+        if (coverage := self.options.coverage) is None:
+            return Regressed(result, values, spread)
 
+        def calibrate(sample: LeaveOneOut) -> conformal.Errors:
+            distances, numbers = sample.voters.non_duplicates
+            values, spread = votes.average(numbers.astype(np.float64), result.weigh(distances))
+            return conformal.Errors.of(sample.truth.values - values, spread)
 
-def _class_codes(labels: Column) -> tuple[Column | None, Ints]:
-    """Numbers that sort as the labels do, and the labels by number unless they are those."""
-    return (None, labels.values) if labels.type == "int" else factorise(labels)
+        errors = self._calibration(reader, result, calibrate)
+        _check_enough(errors.nonconformity, coverage)
+        return Regressed(result, values, spread, errors.margins(spread, coverage))
 
+    def _vote(self, reader: Reader, matrix: Matrix) -> tuple[VoteResult, Neighbors]:
+        """The vote, and the pool of neighbours that starts with its voters."""
+        k, vote, temperature = self._choice
+        queries, count = queries_of(self._schema, matrix), len(matrix.values)
+        check_volume(count, self._width, reader, self._params)
+        voters = pool = self._nearest(queries, self._width, 0)
+        if not len(pool.distances) and not reader.count(self._params):
+            raise no_voters(reader, self._params)
+        if self._width > k:
+            first = np.tile(np.arange(pool.table.shape[1]) < k, count)
+            voters = pool.take(np.minimum(pool.counts, k), first)
+        if vote == "softmax" and temperature is None:
+            temperature = natural_temperature(reader, self._statistics)
+        distances = voters.distances.reshape(count, -1) if count else np.empty((0, k))
+        weights = votes.weights(distances, vote, temperature)
+        return VoteResult(k, vote, temperature, voters, weights), pool
 
-def _hold(
-    reader: Reader,
-    statistics: StatisticsCache,
-    matrix: Matrix,
-    options: VoteOptions,
-    task: Task,
-    least: int,
-) -> tuple[VoteResult, Neighbors]:
-    """The vote, and a pool of at least `least` neighbours that starts with its voters."""
-    schema, target = reader.state.schema, options.target
-    k, vote, temperature = settle(reader.state, task_for(schema, target, task), options)
-    queries, params = queries_of(schema, matrix), options.params._replace(having=target, call=task)
-    check_volume(queries.size, max(k, least), reader, params)
-    names = [ID, LABEL] if options.explain and LABEL in schema.types else [ID] * options.explain
-    voters = pool = reader.neighbours(
-        queries, max(k, least), params, list(dict.fromkeys([*names, target]))
-    )
-    if not len(pool.distances) and not reader.count(params):
-        raise no_voters(reader, params)
-    if least > k:
-        first = np.tile(np.arange(pool.table.shape[1]) < k, queries.size)
-        voters = pool.take(np.minimum(pool.counts, k), first)
-    if vote == "softmax" and temperature is None:
-        temperature = natural_temperature(reader, statistics)
-    workers.expect(len(pool.distances) * 1e-7)
-    distances = voters.table if queries.size else np.empty((0, k))
-    return VoteResult(
-        k, vote, temperature, voters, votes.weights(distances, vote, temperature)
-    ), pool
+    def _label_sets(
+        self, reader: Reader, result: VoteResult, pool: Neighbors, coverage: float
+    ) -> tuple[Ints, Column]:
+        def support(classes: Ints, distances: Doubles, temperature: float) -> Tally:
+            pool_weights = votes.weights(distances, "softmax", temperature)
+            return conformal.support(classes, result.weigh(distances), pool_weights)
 
+        def calibrate(sample: LeaveOneOut) -> tuple[Doubles, float]:
+            voters = sample.voters.non_duplicates
+            _, truth, [classes] = sample.as_classes(voters)
+            temperature = votes.natural_temperature(voters.distances[:, :10])
+            fit = support(classes, voters.distances, temperature)
+            return conformal.class_nonconformity(fit, truth), temperature
 
-def _label_sets(
-    reader: Reader,
-    statistics: StatisticsCache,
-    options: VoteOptions,
-    poll: VoteResult,
-    pool: Neighbors,
-) -> tuple[Ints, Column]:
-    assert options.coverage is not None
+        nonconformity, temperature = self._calibration(reader, result, calibrate)
+        _check_enough(nonconformity, coverage)
+        if not len(pool.counts):
+            return pool.counts, pool.columns[self.options.target]
+        labels, codes = factorise(pool.columns[self.options.target])
+        sizes, members = conformal.label_sets(
+            support(codes.reshape(pool.table.shape), pool.table, temperature),
+            conformal.bound(nonconformity, coverage),
+        )
+        return sizes, labels.take(members)
 
-    def support(classes: Ints, distances: Doubles, temperature: float) -> Tally:
-        pool_weights = votes.weights(distances, "softmax", temperature)
-        return conformal.support(classes, poll.weigh(distances), pool_weights)
+    def _calibration(
+        self, reader: Reader, result: VoteResult, fit: Callable[[LeaveOneOut], T]
+    ) -> T:
+        params, width = self._params, self._width
+        key = (self._voters_key, result.k, result.vote, result.temperature)
+        rows = min(_CALIBRATION_ROWS, limits.NEIGHBORS // (width + 1))
 
-    def calibrate(trial: LeaveOneOut) -> tuple[Doubles, float]:
-        voters = trial.voters.non_duplicates
-        _, truth, [classes] = trial.as_classes(voters)
-        temperature = votes.natural_temperature(voters.distances[:, :10])
-        fit = support(classes, voters.distances, temperature)
-        return conformal.class_nonconformity(fit, truth), temperature
+        def compute() -> T:
+            return fit(leave_one_out(reader, params, rows, width))
 
-    nonconformity, temperature = _calibration(
-        reader, statistics, options, poll, conformal.POOL, calibrate
-    )
-    _check_enough(nonconformity, options.coverage)
-    if not len(pool.counts):
-        return pool.counts, pool.columns[options.target]
-    labels, codes = factorise(pool.columns[options.target])
-    sizes, members = conformal.label_sets(
-        support(codes.reshape(pool.table.shape), pool.table, temperature),
-        conformal.bound(nonconformity, options.coverage),
-    )
-    return sizes, labels.take(members)
+        return self._statistics.get(key, reader, params, _CALIBRATION_DRIFT, compute)
 
-
-def _calibration(
-    reader: Reader,
-    statistics: StatisticsCache,
-    options: VoteOptions,
-    poll: VoteResult,
-    pool: int,
-    fit: Callable[[LeaveOneOut], T],
-) -> T:
-    params, k = options.params._replace(having=options.target), max(poll.k, pool)
-    condition = (
-        None if params.where is None else compile_filter(params.where, reader.state.schema).key
-    )
-    key = (pool, options.target, poll[:3], condition, params.recall)
-    rows = min(_CALIBRATION_ROWS, limits.NEIGHBORS // (k + 1))
-    return statistics.get(
-        key, reader, params, _CALIBRATION_DRIFT, lambda: fit(leave_one_out(reader, params, rows, k))
-    )
+    @cached_property
+    def _voters_key(self) -> Hashable:
+        """Equal for votes that draw on the same rows in the same way."""
+        where = self._params.where
+        condition = None if where is None else compile_filter(where, self._schema).key
+        return self._params._replace(where=None), condition
 
 
 def _check_enough(nonconformity: Doubles, coverage: float) -> None:

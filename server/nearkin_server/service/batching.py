@@ -1,4 +1,4 @@
-"""Answering the calls that differ only in their queries with one run of their handler."""
+"""Answering the calls that differ only in their inputs with one search."""
 
 import asyncio
 import math
@@ -6,10 +6,7 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from google.protobuf.message import Message
-
-from nearkin.errors import InvalidArgument, NearkinError, ResourceExhausted
-from nearkin.v1.data_pb2 import DTYPE_FLOAT64
+from nearkin.errors import InvalidArgument, NearkinError, NotFound, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.collection.engine import Engine
 from nearkin_server.service.methods import Method, explained, parse
@@ -21,9 +18,11 @@ _UNANSWERED = NearkinError("the call failed inside the server before it had an a
 
 
 class Call:
-    """One request and its outcome, whichever transport brought it."""
+    """One request and its outcome. A transport makes it, and gives it to the dispatcher."""
 
-    __slots__ = ("arrived", "deadline", "later", "method", "payload", "request", "result")
+    __slots__ = (
+        "arrived", "deadline", "inputs", "later", "method", "payload", "request", "result", "shape",
+    )  # fmt: skip
 
     def __init__(self, method: Method, payload: bytes, timeout: float | None) -> None:
         self.method = method
@@ -34,86 +33,76 @@ class Call:
         self.request: Any = None
         #: The serialised response, or the error.
         self.result: bytes | NearkinError = _UNANSWERED
-        #: Set if the call went to a pool; done when the result is there.
+        #: Set if the call was not answered at once; done when the result is there.
         self.later: asyncio.Future[None] | None = None
 
     def parse(self) -> None:
-        self.request = parse(self.method.request, self.payload)
+        """Set `request`, and for a prepared read `shape` and `inputs` too."""
+        method = self.method
+        request = parse(method.request, self.payload)
+        if method.shape:
+            self.shape, self.inputs = method.shape.split(request)
+            request = self.shape.request
+        self.request = request
 
 
 def batch_key(call: Call) -> Hashable:
-    """Equal for parsed calls that differ only in their queries. Any other call is its own key."""
-    method, request = call.method, call.request
-    if not (method.may_batch and method.may_batch(request) and _is_whole(request.queries)):
-        return call
-    queries = request.queries
-    key: list[Hashable] = [method.name, queries.dim, queries.dtype, _frozen(queries.feature_names)]
-    for field, value in request.ListFields():
-        if field.name != "queries":
-            key += field.number, _frozen(value)
-    return tuple(key)
+    """Equal for parsed reads that can be searched together. Any other is its own key."""
+    key = call.inputs.batch_key
+    return call if key is None else (call.shape, key)
 
 
-def batch_size(calls: Sequence[Call]) -> int:
-    """How many of these calls, which have one key, make a batch."""
+def batch_size(calls: Sequence[Call], queries: float = _BATCH_QUERIES) -> int:
+    """How many of these calls, which have one key, make a batch of at most so many queries."""
     if len(calls) == 1:
         return 1
-    longest: int = max(call.request.queries.rows for call in calls)
-    return max(_BATCH_QUERIES // longest, 1)
+    longest: int = max(call.inputs.size for call in calls)
+    return max(int(queries // longest), 1)
 
 
 class Batcher:
-    """Runs batches, on any thread, and gives each call its own response or error."""
+    """Runs and times batches, on any thread, and gives each call its own response or error."""
 
     def __init__(self, engine: Engine, monitor: Monitor) -> None:
         self._engine = engine
         self._monitor = monitor
 
-    def run(self, batch: Sequence[Call]) -> None:
-        method = batch[0].method
+    def run(self, batch: Sequence[Call], on_loop: bool = False) -> None:
+        """`on_loop`, it raises `NotQuick` if the batch belongs in a pool."""
+        first = batch[0]
+        method = first.method
         try:
-            for call, response in zip(batch, self._responses(batch), strict=True):
-                call.result = response.SerializeToString()
+            if first.request is None:
+                first.parse()
+            if method.shape:
+                method.guarded(self._read, batch, on_loop)
+            else:
+                first.result = method.run(self._engine, first.request).SerializeToString()
         except workers.NotQuick:
             raise
         except Exception as error:
-            if len(batch) > 1 and isinstance(error, InvalidArgument | ResourceExhausted):
+            if len(batch) > 1 and isinstance(error, InvalidArgument | NotFound | ResourceExhausted):
                 for call in batch:  # The fault may be that of one call, or of their joint size.
-                    self.run([call])
+                    self.run([call], on_loop)
             else:
                 failure = explained(method.name, error)
                 for call in batch:
                     call.result = failure
-        else:
-            if method.may_batch:
-                self._monitor.batched(len(batch))
 
-    def _responses(self, batch: Sequence[Call]) -> list[Any]:
-        first = batch[0]
-        if first.request is None:
-            first.parse()
-        if len(batch) == 1:
-            return first.method.run(self._engine, first.request)
-        queries = [call.request.queries for call in batch]
-        sizes = [part.rows for part in queries]
-        joined = first.method.request()
-        joined.CopyFrom(first.request)
-        joined.queries.packed = b"".join([part.packed for part in queries])
-        joined.queries.rows = sum(sizes)
-        return first.method.run(self._engine, joined, sizes)
-
-
-def _is_whole(queries: Any) -> bool:
-    """Whether packed queries are as long as they say. If not, they would shift those after them."""
-    width = 8 if queries.dtype == DTYPE_FLOAT64 else 4
-    is_only_packed = not (queries.values or queries.doubles)
-    return is_only_packed and 0 < len(queries.packed) == queries.rows * queries.dim * width
-
-
-def _frozen(value: Any) -> Hashable:
-    """The value of a field, in a form that can be hashed."""
-    if isinstance(value, (str, int, float, bytes)):
-        return value
-    if isinstance(value, Message):
-        return value.SerializeToString()
-    return tuple(map(_frozen, value[:]))
+    def _read(self, batch: Sequence[Call], on_loop: bool) -> None:
+        shape, inputs = batch[0].shape, [call.inputs for call in batch]
+        collection, reader, origin, plan = target = shape.resolve(self._engine)
+        layout = collection.uid, reader.layout, origin and origin.layout
+        size = (inputs[0].size if len(batch) == 1 else sum([own.size for own in inputs])) or 1
+        timing, is_prepared = shape.timing, plan.value is not None
+        if on_loop:
+            timing.admit(layout, is_prepared, size)
+        # A thread of a pool spends much of its time waiting for others, which would not count.
+        clock = time.monotonic if on_loop else time.thread_time
+        started = clock()
+        for call, response in zip(batch, shape.answer(target, inputs), strict=True):
+            call.result = response.SerializeToString()
+        record = timing.record_on_loop if on_loop else timing.record
+        record(layout, is_prepared, size, clock() - started)
+        if inputs[0].batch_key is not None:
+            self._monitor.batched(len(batch))

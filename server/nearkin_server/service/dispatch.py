@@ -1,7 +1,8 @@
-"""Deciding where each call runs, and refusing those for which there is no room.
+"""Running each call on the event loop or in a pool, and refusing those for which there is no room.
 
-A call is first tried on the event loop, since a thread hop costs more than a small search. If
-it announces more work than `_QUICK_SECONDS`, it is abandoned and goes to a pool.
+`placement` says which reads are quick enough for the loop. When it does not know, one call of that
+shape is tried in a pool of its own, and the others wait briefly for the verdict. So a burst of
+quick calls is never refused, and does not queue behind slow ones.
 
 In a flood, refusing comes first. Calls wait unseen inside grpcio until the loop takes them, so a
 loop that falls behind delays every call, however quick. Readers then leave it a core.
@@ -13,10 +14,12 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from nearkin.core import limits
 from nearkin.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted, Unavailable
@@ -26,10 +29,15 @@ from nearkin_server.faiss_loader import faiss
 from nearkin_server.service.batching import Batcher, Call, batch_key, batch_size
 from nearkin_server.service.methods import Pool, explained
 from nearkin_server.service.monitoring import Monitor
+from nearkin_server.service.placement import QUICK_SECONDS, Unmeasured
+from nearkin_server.service.shapes import Shape
 
-_QUICK_SECONDS = 0.003
-# Quick calls that are still left after this long go to a pool too.
-_TURN_SECONDS = 0.02
+# Quick calls give the loop back after this long, and go on in its next turn.
+_TURN_SECONDS = 0.002
+# Those that are still left after this long go to a pool.
+_BURST_SECONDS = 0.05
+# Calls wait no longer than this for the trial of their shape.
+_TRIAL_SECONDS = 0.25
 _SMALL_BYTES = 64 << 10
 # A flood lasts until this long after a read was last refused.
 _FLOOD_SECONDS = 0.25
@@ -45,6 +53,14 @@ def _give_way() -> None:
         os.nice(10)
 
 
+@dataclass
+class _Trial:
+    """A call that is being timed in a pool, and the batches of its shape that wait for that."""
+
+    ends: float
+    waiting: list[list[Call]] = field(default_factory=list)
+
+
 class Dispatcher:
     """Runs calls on the event loop or in a pool. Only the loop's thread may use it."""
 
@@ -58,6 +74,7 @@ class Dispatcher:
         readers = max(8, 2 * workers.cores())
         sizes: dict[Pool, int] = {
             "read": readers,
+            "trial": readers,
             "write": 8,
             "status": 8,
             "wait": 32,
@@ -65,7 +82,9 @@ class Dispatcher:
             "maintain": 32,
         }
         self._pools = {
-            name: ThreadPoolExecutor(size, f"nearkin-{name}", _give_way if name == "read" else None)
+            name: ThreadPoolExecutor(
+                size, f"nearkin-{name}", _give_way if name in ("read", "trial") else None
+            )
             for name, size in sizes.items()
         }
         #: The calls that wait or run in each pool, and the bytes of them all.
@@ -75,75 +94,140 @@ class Dispatcher:
         #: By batch key: how many batches are in a pool, and the calls that wait for one to end.
         self._running: dict[Hashable, int] = {}
         self._queued: dict[Hashable, list[Call]] = {}
+        self._trials: dict[Shape[Any, Any], _Trial] = {}
         self._flooded_until = -math.inf
         self._cores_in_flood = threading.Semaphore(max(workers.cores() - 1, 1))
 
     @property
     def is_busy(self) -> bool:
         """Whether there is a read for every core, so that further ones will have to queue."""
-        return self._load["read"] >= workers.cores()
-
-    @property
-    def _is_flooded(self) -> bool:
-        return time.monotonic() < self._flooded_until
+        return self._load["read"] + self._load["trial"] >= workers.cores()
 
     def dispatch(self, calls: Sequence[Call]) -> None:
         """On return, each call has its `result` or its `later`."""
-        has_company = len(calls) > 1 or bool(self._running)
-        small = _SMALL_BYTES_IN_FLOOD if self._is_flooded else _SMALL_BYTES
+        now = time.monotonic()
+        small = _SMALL_BYTES_IN_FLOOD if now < self._flooded_until else _SMALL_BYTES
         batches: dict[Hashable, list[Call]] = {}
         for call in calls:
-            if not call.method.may_be_quick or len(call.payload) > small:
-                self._defer(call, [call])
+            if not call.method.shape or len(call.payload) > small:
+                self._defer(call, [call], call.method.pool)
                 continue
             try:
                 call.parse()
             except InvalidArgument as error:
                 call.result = error
+                self._settle([call])
             else:
-                batches.setdefault(batch_key(call) if has_company else call, []).append(call)
-        turn_ends = time.monotonic() + _TURN_SECONDS
-        for key, batch in batches.items():
-            if time.monotonic() > turn_ends or not self._run_quickly(batch):
-                self._defer(key, batch)
-        self._report(call for call in calls if not call.later)
+                batches.setdefault(batch_key(call), []).append(call)
+        self._place(deque(batches.values()), now + _BURST_SECONDS)
 
     def close(self) -> None:
         """Drop the work that has not begun, and wait for the rest."""
         self._queued.clear()
+        for trial in self._trials.values():
+            trial.waiting.clear()
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
 
-    def _run_quickly(self, batch: list[Call]) -> bool:
-        try:
-            workers.run_on_loop(self._batcher.run, batch, time.monotonic() + _QUICK_SECONDS)
-        except workers.NotQuick:
-            return False
-        return True
+    def _place(self, batches: deque[list[Call]], burst_ends: float) -> None:
+        """Answer the batches that are quick, and send the others on."""
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        while batches:
+            now = time.monotonic()
+            if now > turn_ends:
+                for batch in batches:
+                    _postpone(batch)
+                asyncio.get_running_loop().call_soon(self._place, batches, burst_ends)
+                return
+            batch = batches.popleft()
+            if now > burst_ends:
+                self._defer(batch_key(batch[0]), batch, "read")
+                continue
+            try:
+                self._run_on_loop(batch, now)
+            except Unmeasured:
+                self._await_trial(batch)
+            except workers.NotQuick:
+                capacity = batch[0].shape.timing.capacity
+                size = batch_size(batch, capacity)
+                if capacity >= 1 and self._room("read") < len(batch) > size:
+                    # Calls that are quick one by one are not refused for having come together.
+                    batches.extendleft([batch[size:], batch[:size]])
+                else:
+                    self._defer(batch_key(batch[0]), batch, "read")
+            else:
+                self._settle(batch)
 
-    def _report(self, calls: Iterable[Call]) -> None:
+    def _run_on_loop(self, batch: list[Call], now: float) -> None:
+        workers.leave_loop_at(now + 1.5 * QUICK_SECONDS)
+        try:
+            self._batcher.run(batch, True)
+        finally:
+            workers.leave_loop_at(math.inf)
+
+    def _await_trial(self, batch: list[Call]) -> None:
+        """Let a batch wait for the trial of its shape. If none runs, its first call is that."""
+        first, now = batch[0], time.monotonic()
+        trial = self._trials.get(first.shape)
+        if now > (trial.ends if trial else first.arrived + _TRIAL_SECONDS) or not (
+            trial or self._room("trial")
+        ):
+            self._defer(batch_key(first), batch, "read")
+            return
+        if trial is None:
+            trial = self._trials[first.shape] = _Trial(now + _TRIAL_SECONDS)
+            self._defer(first, [first], "trial")
+            batch = batch[1:]
+        if batch:
+            if not trial.waiting:
+                asyncio.get_running_loop().call_later(trial.ends - now, self._give_up_on, trial)
+            _postpone(batch)
+            trial.waiting.append(batch)
+
+    def _give_up_on(self, trial: _Trial) -> None:
+        waiting, trial.waiting, trial.ends = trial.waiting, [], -math.inf
+        self._place(deque(waiting), burst_ends=-math.inf)
+
+    def _end_trial(self, shape: Shape[Any, Any]) -> None:
+        trial = self._trials.pop(shape)
+        batches: dict[Hashable, list[Call]] = {}
+        for batch in trial.waiting:
+            batches.setdefault(batch_key(batch[0]), []).extend(batch)
+        trial.waiting = []
+        self._place(deque(batches.values()), time.monotonic() + _BURST_SECONDS)
+
+    def _settle(self, calls: Iterable[Call]) -> None:
+        """Count calls that have their results, and wake whoever waits for them."""
         now, answered = time.monotonic(), self._monitor.answered
         for call in calls:
             answered(call.method, call.request, call.result, now - call.arrived)
+            if call.later and not call.later.done():
+                call.later.set_result(None)
 
-    def _defer(self, key: Hashable, batch: list[Call]) -> None:
-        loop = asyncio.get_running_loop()
+    def _room(self, pool: Pool) -> int:
+        """How many more calls a pool takes. Trials use the room of reads, but not the reverse."""
+        load = self._load[pool] + (self._load["trial"] if pool == "read" else 0)
+        return max(limits.QUEUED_CALLS - load, 0)
+
+    def _defer(self, key: Hashable, batch: list[Call], pool: Pool) -> None:
         for call in batch:
-            pool, size = call.method.pool, self._bytes + len(call.payload)
-            if self._load[pool] >= limits.QUEUED_CALLS or size > limits.QUEUED_BYTES:
+            size = self._bytes + len(call.payload)
+            if not self._room(pool) or (size > limits.QUEUED_BYTES and pool != "trial"):
                 call.result = ResourceExhausted(
                     f"the server is overloaded: its queue is at the limit of "
                     f"{limits.QUEUED_CALLS} calls or {limits.QUEUED_BYTES >> 20:,} MiB; try later"
                 )
+                self._settle([call])
                 if pool == "read":
                     self._flooded_until = time.monotonic() + _FLOOD_SECONDS
                 continue
             self._load[pool] += 1
-            self._bytes, call.later = size, loop.create_future()
+            self._bytes = size
+            _postpone([call])
             self._queued.setdefault(key, []).append(call)
-        self._start(key)
+        self._start(key, pool)
 
-    def _start(self, key: Hashable) -> None:
+    def _start(self, key: Hashable, pool: Pool) -> None:
         """Give a key's queued calls to a pool. While every core has some, more gather."""
         loop = asyncio.get_running_loop()
         while key in self._queued and self._running.get(key, 0) < workers.cores():
@@ -153,27 +237,31 @@ class Dispatcher:
             if rest:
                 self._queued[key] = rest
             self._running[key] = self._running.get(key, 0) + 1
-            work = loop.run_in_executor(self._pools[batch[0].method.pool], self._run_pooled, batch)
-            work.add_done_callback(partial(self._finish, key, batch))
+            work = loop.run_in_executor(self._pools[pool], self._run_pooled, batch, pool)
+            work.add_done_callback(partial(self._finish, key, batch, pool))
 
-    def _finish(self, key: Hashable, batch: list[Call], work: asyncio.Future[None]) -> None:
+    def _finish(
+        self, key: Hashable, batch: list[Call], pool: Pool, work: asyncio.Future[None]
+    ) -> None:
         error = Unavailable("the server is stopping") if work.cancelled() else work.exception()
         failure = explained(batch[0].method.name, error) if error else None
         for call in batch:
             if failure:
                 call.result = failure
-            self._load[call.method.pool] -= 1
             self._bytes -= len(call.payload)
-            if call.later and not call.later.done():
-                call.later.set_result(None)
+        self._load[pool] -= len(batch)
         self._running[key] -= 1
         if not self._running[key]:
             del self._running[key]
-        self._start(key)
-        self._report(batch)
+        self._start(key, pool)
+        self._settle(batch)
+        if pool == "trial":
+            self._end_trial(batch[0].shape)
 
-    def _run_pooled(self, batch: list[Call]) -> None:
-        must_share = self._is_flooded and batch[0].method.pool == "read"
+    def _run_pooled(self, batch: list[Call], pool: Pool) -> None:
+        # A few trials go ahead in a flood, unless the flood is of new shapes.
+        is_reader = pool == "read" or (pool == "trial" and self._load[pool] > workers.cores())
+        must_share = is_reader and time.monotonic() < self._flooded_until
         has_core = must_share and self._cores_in_flood.acquire(timeout=_CORE_WAIT_SECONDS)
         try:
             self._run_in_time(batch, alone=must_share)
@@ -193,3 +281,10 @@ class Dispatcher:
             deadline = math.inf if wanted[0].method.writes else max(c.deadline for c in wanted)
             with workers.Allowance(deadline, alone=alone):
                 self._batcher.run(wanted)
+
+
+def _postpone(calls: list[Call]) -> None:
+    """Give calls the future that their transport waits for."""
+    loop = asyncio.get_running_loop()
+    for call in calls:
+        call.later = call.later or loop.create_future()

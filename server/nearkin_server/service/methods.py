@@ -4,7 +4,8 @@ import errno
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
@@ -14,30 +15,38 @@ from nearkin.core.rpc import SERVICE
 from nearkin.errors import InvalidArgument, NearkinError, ResourceExhausted
 from nearkin_server import workers
 from nearkin_server.collection.engine import Engine
-from nearkin_server.service.handlers import backup, collections, evaluate, predict, rows, search
-from nearkin_server.service.handlers.search import Sizes
+from nearkin_server.service.handlers import (
+    backup,
+    collections,
+    evaluate,
+    lookups,
+    predict,
+    rows,
+    search,
+)
+from nearkin_server.service.shapes import Shape
 from nearkin_server.shard.protocol import Outdated
 
 logger = logging.getLogger(__name__)
 
+A = TypeVar("A")
+B = TypeVar("B")
+T = TypeVar("T")
+
 #: The threads that a call waits for. Each pool has its own queue, so none holds up another.
-Pool = Literal["read", "write", "status", "wait", "shard", "maintain"]
+Pool = Literal["read", "trial", "write", "status", "wait", "shard", "maintain"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Method:
     """One unary RPC: its handler, and how the server is to run it."""
 
     name: str
-    handler: Callable[..., Any]
+    #: From an engine and a request to a response; or the class of a read that is prepared.
+    handler: Any
     pool: Pool
     #: It needs a read-write key, cannot travel in an exchange, and is never abandoned half-way.
     writes: bool = False
-    #: It announces any long work to `workers.expect`, so it can be tried on the event loop.
-    may_be_quick: bool = False
-    #: Set if the handler answers several calls at once. It tells whether a request may be one of
-    #: them, which it may not if it has options for each of its queries.
-    may_batch: Callable[[Any], bool] | None = None
     #: It waits for background work, so it is not logged for being slow.
     waits: bool = False
     #: Whether it is run again when the state that it read turns out to be outdated. A shard's
@@ -45,22 +54,31 @@ class Method:
     repeats_if_outdated: bool = True
     service: ServiceDescriptor = SERVICE
 
-    @property
+    @cached_property
     def request(self) -> Any:
         """The class of its request."""
         return GetMessageClass(self.service.methods_by_name[self.name].input_type)
 
-    def run(self, engine: Engine, request: Any, sizes: Sizes = None, tries: int = 4) -> list[Any]:
-        """One response for each call of a batch. Whatever goes wrong becomes a `NearkinError`."""
+    @cached_property
+    def shape(self) -> type[Shape[Any, Any]] | None:
+        """The handler, if it is prepared once for each shape. No other runs on the event loop."""
+        return self.handler if isinstance(self.handler, type) else None
+
+    def run(self, engine: Engine, request: Any) -> Any:
+        """The response to a request, which is used up."""
+        if self.shape:
+            shape, inputs = self.shape.split(request)
+            return self.guarded(shape.answer_one, engine, inputs)
+        return self.guarded(self.handler, engine, request)
+
+    def guarded(self, work: Callable[[A, B], T], first: A, second: B, tries: int = 4) -> T:
+        """Do this method's work. Whatever goes wrong becomes a `NearkinError`."""
         try:
-            if self.may_batch:
-                responses: list[Any] = self.handler(engine, request, sizes)
-                return responses
-            return [self.handler(engine, request)]
+            return work(first, second)
         except Outdated:
             if tries == 1 or not self.repeats_if_outdated:
                 raise
-            return self.run(engine, request, sizes, tries - 1)
+            return self.guarded(work, first, second, tries - 1)
         except (NearkinError, workers.NotQuick):
             raise
         except Exception as error:
@@ -100,15 +118,6 @@ def explained(method: str, error: BaseException) -> NearkinError:
     return NearkinError(f"{method} failed inside the server with {type(error).__name__}")
 
 
-def _always(request: Any) -> bool:
-    return True
-
-
-def _excludes_alike(request: Any) -> bool:
-    """Whether all the queries of a search exclude the same ids."""
-    return not request.exclude.counts
-
-
 _TABLE = [
     Method("CreateCollection", collections.create_collection, "write", writes=True),
     Method("GetCollection", collections.get_collection, "status"),
@@ -121,15 +130,15 @@ _TABLE = [
     Method("Add", rows.add, "write", writes=True),
     Method("Update", rows.update, "write", writes=True),
     Method("Delete", rows.delete, "write", writes=True),
-    Method("Get", rows.get, "read", may_be_quick=True),
-    Method("Scan", rows.scan, "read"),
-    Method("Count", rows.count, "read", may_be_quick=True),
-    Method("Search", search.search, "read", may_be_quick=True, may_batch=_excludes_alike),
-    Method("Within", search.within, "read", may_be_quick=True),
-    Method("Similar", search.similar, "read", may_be_quick=True),
-    Method("Recommend", search.recommend, "read", may_be_quick=True),
-    Method("Classify", predict.classify, "read", may_be_quick=True, may_batch=_always),
-    Method("Regress", predict.regress, "read", may_be_quick=True, may_batch=_always),
+    Method("Get", lookups.Get, "read"),
+    Method("Scan", lookups.scan, "read"),
+    Method("Count", lookups.Count, "read"),
+    Method("Search", search.Search, "read"),
+    Method("Within", search.Within, "read"),
+    Method("Similar", search.Similar, "read"),
+    Method("Recommend", search.Recommend, "read"),
+    Method("Classify", predict.Classify, "read"),
+    Method("Regress", predict.Regress, "read"),
     Method("Evaluate", evaluate.evaluate, "read"),
     Method("SetDefaultVote", evaluate.set_default_vote, "write", writes=True),
     Method("Audit", evaluate.audit, "read"),

@@ -78,7 +78,7 @@ class InProcess:
 
         def run() -> Any:
             with workers.Allowance(deadline):
-                return method.run(self.engine, rpc.request)[0]
+                return method.run(self.engine, rpc.request)
 
         # A wait takes the locks that writers need. A read changes nothing, and may stop anywhere.
         if method.writes or method.pool == "wait":

@@ -1,139 +1,264 @@
 """Handlers that return neighbours."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nearkin.core import limits, wire
+from nearkin.core.columns import Column, concatenate
+from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import search_pb2 as pb
-from nearkin_server import workers
 from nearkin_server.arrays import Ints
-from nearkin_server.collection.engine import Engine, check_recall
+from nearkin_server.collection.engine import check_recall
+from nearkin_server.index.tuning.router import Call
+from nearkin_server.lazy import cached_property
+from nearkin_server.query import recommend as recommending
 from nearkin_server.query import search as searching
+from nearkin_server.query.pipeline import Pipeline, SearchOptions
 from nearkin_server.query.post_filter import Exclusion
-from nearkin_server.query.search import Examples, Options
+from nearkin_server.query.recommend import Examples, RecommendPlan
 from nearkin_server.service.handlers.rows import skips, where_of
-from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
+from nearkin_server.service.shapes import Shape, Target
+from nearkin_server.shard.protocol import Neighbors, SearchParams
 
 _DEFAULT_K = 10
 _DEFAULT_LIMIT = 1000
-_EVERYTHING = SearchParams()
-
-#: How many queries each of several merged calls brought; None for a call on its own.
-Sizes = Sequence[int] | None
 
 
-def search_params_of(request: Any) -> SearchParams:
+class QueryInputs(NamedTuple):
+    """The inputs of a call that brings vectors."""
+
+    size: int
+    batch_key: Hashable
+    matrix: Matrix
+    #: Whether the response is to have packed columns.
+    packed: bool
+    exclusion: Exclusion | None
+
+
+class IdInputs(NamedTuple):
+    """The inputs of a call that brings ids."""
+
+    size: int
+    batch_key: Hashable
+    ids: Column
+    exclusion: Exclusion | None = None
+
+
+class ExampleInputs(NamedTuple):
+    """The inputs of `Recommend`."""
+
+    size: int
+    positive: Examples
+    negative: Examples
+    exclusion: Exclusion | None
+    batch_key: None = None
+
+
+class Search(Shape[QueryInputs, Pipeline]):
+    """The k nearest rows to each query."""
+
+    @staticmethod
+    def take_inputs(request: pb.SearchRequest) -> QueryInputs:
+        return take_queries(request, _take_exclusion(request))
+
+    @cached_property
+    def _options(self) -> SearchOptions:
+        return _search_options(self.request, "search")
+
+    def prepare(self, target: Target) -> Pipeline:
+        return Pipeline(target.reader, self._options)
+
+    def respond(self, plan: Pipeline, target: Target, calls: Sequence[QueryInputs]) -> list[Any]:
+        found = searching.search(plan, target.reader, joined_queries(calls), calls[0].exclusion)
+        responses = []
+        for call, part in zip(calls, by_call(calls, found), strict=True):
+            responses.append(response := pb.SearchResponse())
+            write_neighbors(response.neighbors, part, call.packed)
+        return responses
+
+
+class Within(Shape[QueryInputs, Pipeline]):
+    """The rows within a radius of each query."""
+
+    @staticmethod
+    def take_inputs(request: pb.WithinRequest) -> QueryInputs:
+        return take_queries(request, _take_exclusion(request))._replace(batch_key=None)
+
+    @cached_property
+    def _options(self) -> SearchOptions:
+        request = self.request
+        if not request.HasField("radius"):
+            raise InvalidArgument("within needs a radius")
+        limit = limits.check("limit", wire.optional(request, "limit", _DEFAULT_LIMIT), limits.K, 1)
+        params = search_params_of(request, "within")
+        return SearchOptions(limit, params, request.fields[:], radius=request.radius)
+
+    def prepare(self, target: Target) -> Pipeline:
+        return searching.prepare_within(target.reader, self._options)
+
+    def respond(self, plan: Pipeline, target: Target, calls: Sequence[QueryInputs]) -> list[Any]:
+        [call] = calls
+        found, truncated = searching.within(plan, target.reader, call.matrix, call.exclusion)
+        response = pb.WithinResponse()
+        write_neighbors(response.neighbors, found, call.packed)
+        wire.write_array(response.neighbors.truncated, truncated, call.packed)
+        return [response]
+
+
+class Similar(Shape[IdInputs, dict[bool, Pipeline]]):
+    """The nearest rows to stored ones.
+
+    Whether the source is another collection can change with an alias, while the reader stays the
+    same. So the plan has a pipeline for each case that has come up.
+    """
+
+    @staticmethod
+    def take_inputs(request: pb.SimilarRequest) -> IdInputs:
+        ids, exclusion = wire.read_column(request.ids), _take_exclusion(request)
+        request.ClearField("ids")
+        # Unknown ids that are skipped would shift the results of the calls after them.
+        is_alone = exclusion or request.missing or not ids.size
+        return IdInputs(ids.size, None if is_alone else ids.type, ids, exclusion)
+
+    @cached_property
+    def _options(self) -> SearchOptions:
+        return _search_options(self.request, "similar")
+
+    @cached_property
+    def _skips(self) -> bool:
+        return skips(self.request)
+
+    def prepare(self, target: Target) -> dict[bool, Pipeline]:
+        return {}
+
+    def respond(
+        self, plan: dict[bool, Pipeline], target: Target, calls: Sequence[IdInputs]
+    ) -> list[Any]:
+        _, reader, origin, _ = target
+        has_source = origin is not None
+        if has_source not in plan:
+            params = self._options.params._replace(call="source" if has_source else "similar")
+            plan[has_source] = Pipeline(reader, self._options._replace(params=params))
+        ids, skip = concatenate([call.ids for call in calls]), self._skips
+        found, known = searching.similar(
+            plan[has_source], reader, origin, ids, skip, calls[0].exclusion
+        )
+        responses, packed = [], self.request.packed
+        for part in by_call(calls, found):
+            responses.append(response := pb.SimilarResponse())
+            write_neighbors(response.neighbors, part, packed)
+            if skip:
+                wire.write_array(response.neighbors.found, known, packed)
+        return responses
+
+
+class Recommend(Shape[ExampleInputs, RecommendPlan]):
+    """The rows that are like some examples and unlike others."""
+
+    @staticmethod
+    def take_inputs(request: pb.RecommendRequest) -> ExampleInputs:
+        positive, negative = (
+            _take_examples(request, "positive"),
+            _take_examples(request, "negative"),
+        )
+        size = positive.size + negative.size
+        return ExampleInputs(size, positive, negative, _take_exclusion(request))
+
+    @cached_property
+    def _options(self) -> SearchOptions:
+        return _search_options(self.request, "recommend")
+
+    def prepare(self, target: Target) -> RecommendPlan:
+        strategy = wire.STRATEGY.name(self.request.strategy) or "average"
+        return recommending.prepare(target.reader, self._options, strategy)
+
+    def respond(
+        self, plan: RecommendPlan, target: Target, calls: Sequence[ExampleInputs]
+    ) -> list[Any]:
+        [(_, positive, negative, exclusion, _)] = calls
+        found = recommending.recommend(
+            plan, target.reader, target.origin, positive, negative, skips(self.request), exclusion
+        )
+        response = pb.RecommendResponse()
+        write_neighbors(response.neighbors, found, self.request.packed)
+        return [response]
+
+
+def search_params_of(request: Any, call: Call = "search") -> SearchParams:
     recall = check_recall(request.recall) if request.HasField("recall") else None
-    where = where_of(request)
-    if request.exact:
-        return SearchParams(where, recall=1)
-    return _EVERYTHING if where is None and recall is None else SearchParams(where, recall=recall)
+    return SearchParams(where_of(request), recall=1 if request.exact else recall, call=call)
 
 
-def spans(sizes: Sizes, counts: Ints) -> Iterator[tuple[slice, slice]]:
+def take_queries(request: Any, exclusion: Exclusion | None = None) -> QueryInputs:
+    queries = request.queries
+    matrix, packed = wire.read_matrix(queries), wire.is_packed(queries)
+    request.ClearField("queries")
+    values, names = matrix
+    count, dim = values.shape
+    batch_key = (dim, values.itemsize, names) if count and not exclusion else None
+    return QueryInputs(count, batch_key, matrix, packed, exclusion)
+
+
+def joined_queries(calls: Sequence[QueryInputs]) -> Matrix:
+    first = calls[0].matrix
+    if len(calls) == 1:
+        return first
+    return Matrix(np.concatenate([call.matrix.values for call in calls]), first.names)
+
+
+def spans(calls: Sequence[Any], counts: Ints) -> Iterator[tuple[slice, slice]]:
     """For each call: its queries, and its part of columns that have `counts` cells a query."""
-    if sizes is None:
-        yield slice(None), slice(None)
-        return
     ends = [0, *accumulate(counts.tolist())]
-    for start, end in pairwise([0, *accumulate(sizes)]):
+    for start, end in pairwise([0, *accumulate(call.size for call in calls)]):
         yield slice(start, end), slice(ends[start], ends[end])
+
+
+def by_call(calls: Sequence[Any], found: Neighbors) -> list[Neighbors]:
+    if len(calls) == 1:
+        return [found]
+    return [found.take(found.counts[own], rows) for own, rows in spans(calls, found.counts)]
 
 
 def write_neighbors(message: pb.Neighbors, found: Neighbors, packed: bool) -> None:
     counts, distances, columns, plans = found
-    if len(distances) > 256:
-        workers.expect(len(distances) * (len(columns) + 1) * (1e-8 if packed else 2e-7))
     wire.write_array(message.counts, counts, packed)
     wire.write_array(message.distances, distances, packed)
     wire.write_columns(message, columns, packed)
     message.plan = "+".join(sorted(plans))
 
 
-def search(engine: Engine, request: pb.SearchRequest, sizes: Sizes) -> list[Any]:
-    [collection] = engine.resolve(request.collection)
-    queries, options = request.queries, _options(request, "k", _DEFAULT_K)
-    found = searching.search(collection.reader(), wire.read_matrix(queries), options)
-    packed, responses = wire.is_packed(queries), []
-    for own, rows in spans(sizes, found.counts):
-        responses.append(response := pb.SearchResponse())
-        part = found.take(found.counts[own], rows) if sizes else found
-        write_neighbors(response.neighbors, part, packed)
-    return responses
-
-
-def within(engine: Engine, request: pb.WithinRequest) -> Any:
-    if not request.HasField("radius"):
-        raise InvalidArgument("within needs a radius")
-    [collection] = engine.resolve(request.collection)
-    matrix, options = wire.read_matrix(request.queries), _options(request, "limit", _DEFAULT_LIMIT)
-    found, truncated = searching.within(collection.reader(), matrix, request.radius, options)
-    response, packed = pb.WithinResponse(), wire.is_packed(request.queries)
-    write_neighbors(response.neighbors, found, packed)
-    wire.write_array(response.neighbors.truncated, truncated, packed)
-    return response
-
-
-def similar(engine: Engine, request: pb.SimilarRequest) -> Any:
-    ids, options = wire.read_column(request.ids), _options(request, "k", _DEFAULT_K)
-    found, known = searching.similar(*_readers(engine, request), ids, skips(request), options)
-    response = pb.SimilarResponse()
-    if skips(request):
-        wire.write_array(response.neighbors.found, known, request.packed)
-    write_neighbors(response.neighbors, found, request.packed)
-    return response
-
-
-def recommend(engine: Engine, request: pb.RecommendRequest) -> Any:
-    found = searching.recommend(
-        *_readers(engine, request),
-        _examples(request.positive),
-        _examples(request.negative),
-        wire.STRATEGY.name(request.strategy) or "average",
-        skips(request),
-        _options(request, "k", _DEFAULT_K),
+def _search_options(request: Any, call: Call) -> SearchOptions:
+    variety = request.variety
+    if variety.HasField("per_group") and not variety.group_by:
+        raise InvalidArgument("per_group needs group_by")
+    return SearchOptions(
+        k=limits.check("k", wire.optional(request, "k", _DEFAULT_K), limits.K, 1),
+        params=search_params_of(request, call),
+        fields=request.fields[:],
+        diversity=variety.diversity,
+        group_by=variety.group_by or None,
+        per_group=limits.check("per_group", wire.optional(variety, "per_group", 1), limits.K, 1),
     )
-    response = pb.RecommendResponse()
-    write_neighbors(response.neighbors, found, request.packed)
-    return response
 
 
-def _readers(engine: Engine, request: Any) -> tuple[Reader, Reader | None]:
-    """The collection and its source, resolved together so that they come from one model."""
-    own, origin = engine.resolve(request.collection, request.source or request.collection)
-    return own.reader(), None if origin is own else origin.reader()
+def _take_exclusion(request: Any) -> Exclusion | None:
+    if not request.HasField("exclude"):
+        return None
+    ids, counts = wire.read_column(request.exclude.ids), request.exclude.counts[:]
+    request.ClearField("exclude")
+    return Exclusion(ids, np.array(counts) if counts else None)
 
 
-def _options(request: Any, size_field: str, default: int) -> Options:
-    k = limits.check(size_field, wire.optional(request, size_field, default), limits.K, 1)
-    options = Options(k, search_params_of(request), request.fields)
-    if request.HasField("exclude"):
-        counts = request.exclude.counts[:]
-        exclusion = Exclusion(
-            wire.read_column(request.exclude.ids), np.array(counts) if counts else None
-        )
-        options = options._replace(exclusion=exclusion)
-    if size_field == "k" and request.HasField("variety"):
-        variety = request.variety
-        if variety.HasField("per_group") and not variety.group_by:
-            raise InvalidArgument("per_group needs group_by")
-        options = options._replace(
-            diversity=variety.diversity,
-            group_by=variety.group_by or None,
-            per_group=limits.check(
-                "per_group", wire.optional(variety, "per_group", 1), limits.K, 1
-            ),
-        )
-    return options
-
-
-def _examples(message: pb.Examples) -> Examples:
-    return Examples(
+def _take_examples(request: Any, field: str) -> Examples:
+    message = getattr(request, field)
+    examples = Examples(
         wire.read_column(message.ids) if message.HasField("ids") else None,
         wire.read_matrix(message.vectors) if message.HasField("vectors") else None,
         np.array(message.weights[:], np.float64),
     )
+    request.ClearField(field)
+    return examples

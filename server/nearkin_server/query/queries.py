@@ -1,0 +1,34 @@
+"""Making checked queries, from what a caller sent or from stored rows."""
+
+from nearkin.core import limits
+from nearkin.core.columns import Column
+from nearkin.core.schema import Schema
+from nearkin.core.vectors import Matrix
+from nearkin_server.arrays import Mask
+from nearkin_server.shard.protocol import Reader, SearchParams, fetch
+from nearkin_server.space.vectors import Queries, Vectors
+
+
+def queries_of(schema: Schema, matrix: Matrix, what: str = "queries") -> Queries:
+    _, values, sizes = schema.points(matrix, what)
+    return Queries.of(values, sizes, schema.settings.metric)
+
+
+def check_volume(queries: int, k: int, reader: Reader, params: SearchParams) -> None:
+    if queries * k > limits.NEIGHBORS:
+        size = queries * max(min(k, reader.count(params)), 1)
+        limits.check("queries times k", size, limits.NEIGHBORS)
+
+
+def stored_vectors(reader: Reader, ids: Column, skip: bool = False) -> tuple[Mask, Matrix]:
+    """Which of the ids exist, and their vectors as they were written."""
+    found, rows = fetch(reader, ids, (), skip, vectors=True)
+    assert rows.matrix
+    return found, Matrix(rows.matrix.values, reader.state.schema.feature_names)
+
+
+def vectors_of(reader: Reader, ids: Column) -> Vectors:
+    """These rows, in the space that is searched."""
+    schema = reader.state.schema
+    _, values, sizes = schema.points(stored_vectors(reader, ids)[1], "vectors")
+    return Vectors(values, sizes, schema.settings.metric)

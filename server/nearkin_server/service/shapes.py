@@ -1,0 +1,117 @@
+"""Reads that are prepared once for each shape of request, and then only run.
+
+A service sends the same request all day, with other queries. A request is therefore split into its
+inputs, which are the queries, ids, examples and excluded ids, and its shape, which is all the rest.
+The shape's options are parsed once, and checked and planned once for each snapshot. Names are
+resolved on every call, and a plan is kept by the snapshot that it was made from, so no plan can
+outlive a write, a drop or the move of an alias.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from nearkin_server.collection.collection import Collection
+from nearkin_server.collection.engine import Engine
+from nearkin_server.lazy import Slot
+from nearkin_server.service.placement import Timing
+from nearkin_server.shard.protocol import Reader
+
+_SHAPES_KEPT = 512
+# Longer options, such as a filter with very many values, are prepared for each call.
+_LONGEST_KEPT = 64 << 10
+
+
+class Inputs(Protocol):
+    """The part of a request that changes from call to call."""
+
+    @property
+    def size(self) -> int:
+        """The number of queries, ids or examples, which the time of a call grows with."""
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Equal for inputs that can be searched together; None if these must be alone."""
+
+
+class Target(NamedTuple):
+    """What the names in a request stand for at one moment."""
+
+    collection: Collection
+    reader: Reader
+    #: The other collection that ids are looked up in, if there is one.
+    origin: Reader | None
+    #: Where the reader keeps the plan for this shape.
+    plan: Slot
+
+
+I = TypeVar("I", bound=Inputs)  # noqa: E741
+Plan = TypeVar("Plan")
+
+
+class Shape(ABC, Generic[I, Plan]):
+    """A request without its inputs. Each RPC that is prepared has a subclass as its handler.
+
+    `split` makes it and keeps it. It knows nothing of any engine, and any thread may use it.
+    """
+
+    #: Whether a call reads for so long that a cluster must keep its position for it.
+    is_pinned = False
+
+    def __init__(self, request: Any, is_kept: bool) -> None:
+        self.request = request
+        self.timing = Timing()
+        self._is_kept = is_kept
+        self._names = [request.collection]
+        if source := getattr(request, "source", None):
+            self._names.append(source)
+
+    @staticmethod
+    @abstractmethod
+    def take_inputs(request: Any) -> I:
+        """Read the inputs of a request, and clear them from it."""
+
+    @abstractmethod
+    def prepare(self, target: Target) -> Plan:
+        """Do the work that needs no inputs. The plan must not refer to the reader."""
+
+    @abstractmethod
+    def respond(self, plan: Plan, target: Target, calls: Sequence[I]) -> list[Any]:
+        """A response for each call. There are several only if they have one `batch_key`."""
+
+    @classmethod
+    def split(cls, request: Any) -> tuple["Shape[I, Plan]", I]:
+        """The shape and the inputs of a request, which is used up.
+
+        The key is what protobuf writes for the rest, so it is the same for any encoding.
+        """
+        inputs = cls.take_inputs(request)
+        options = request.SerializeToString()
+        if len(options) > _LONGEST_KEPT:
+            return cls(request, is_kept=False), inputs
+        return _kept_shape(cls, type(request), options), inputs
+
+    def answer_one(self, engine: Engine, inputs: I) -> Any:
+        return self.answer(self.resolve(engine), (inputs,))[0]
+
+    def resolve(self, engine: Engine) -> Target:
+        """A collection and its source are resolved together, so that they come from one model."""
+        collections = engine.resolve(*self._names)
+        own, source = collections[0], collections[-1]
+        reader = own.reader(self.is_pinned)
+        origin = None if source is own else source.reader()
+        return Target(own, reader, origin, reader.prepared(self) if self._is_kept else Slot())
+
+    def answer(self, target: Target, calls: Sequence[I]) -> list[Any]:
+        slot = target.plan
+        if slot.value is None:
+            slot.value = self.prepare(target)
+        return self.respond(slot.value, target, calls)
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def _kept_shape(handler: Any, request_type: Any, options: bytes) -> Shape[Any, Any]:
+    # It is parsed anew, since a message keeps the memory of fields that were cleared.
+    shape: Shape[Any, Any] = handler(request_type.FromString(options), is_kept=True)
+    return shape
