@@ -88,11 +88,6 @@ def deadline() -> float:
     return _limits.deadline
 
 
-def expect(seconds: float) -> None:
-    if time.monotonic() + seconds > _limits.leave_loop_at:
-        raise NotQuick
-
-
 @cache
 def cores() -> int:
     """The cores that this process may use, given its affinity and its cgroup."""

@@ -47,7 +47,7 @@ class ClusterEngine(Engine):
         self._follower.start()
 
     def names(self) -> Names:
-        workers.expect(1)  # the event loop must not wait for the network
+        workers.leave_event_loop()  # It must not wait for the network.
         return self._catalogue.read()
 
     def collection(self, uid: str) -> ClusterCollection:

@@ -29,7 +29,7 @@ class StatisticsCache:
         changes = reader.state.changes
         good_until, value = self._values.get(key, (-1, None))
         if changes > good_until:
-            workers.expect(1)
+            workers.leave_event_loop()
             with self._lock:  # callers that come together compute it once
                 good_until, value = self._values.get(key, (-1, None))
                 if changes > good_until:

@@ -165,11 +165,11 @@ class CalibratedIndex:
     @cached_property
     def _by_original(self) -> Ints:
         assert self.originals is not None
-        workers.expect(len(self.originals) * 1e-7)
         return np.argsort(self.originals, kind="stable")
 
     def _copies(self, originals: Ints, allowed: Allowed) -> Copies:
         if Copies not in allowed.derived:
+            workers.leave_event_loop()
             allowed.derived[Copies] = Copies(originals, self._by_original, allowed)
         copies: Copies = allowed.derived[Copies]
         return copies

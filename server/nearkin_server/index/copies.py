@@ -3,7 +3,6 @@
 import numpy as np
 
 from nearkin.core.vectors import extremes
-from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.top_k import Found, smallest
@@ -35,7 +34,6 @@ class Copies:
     """The allowed rows, grouped under their originals."""
 
     def __init__(self, originals: Ints, by_original: Ints, allowed: Allowed) -> None:
-        workers.expect(len(originals) * 2e-8)
         self._members = (
             by_original if allowed.mask is None else by_original[allowed.mask[by_original]]
         )

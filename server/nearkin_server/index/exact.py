@@ -85,8 +85,12 @@ class Exact(ABC):
         # Ties at the k-th place, or rounding, can leave the margin too thin.
         width *= 16
         if len(unproven) and width * 8 < allowed.count and len(unproven) * width < _PAIRS_AT_ONCE:
-            workers.expect(self._propose_seconds(len(unproven), width, allowed))
-            wider, still = self._attempt(queries.take(unproven), k, width, allowed)
+            some = queries.take(unproven)
+            seconds = self._propose_seconds(some.size, width, allowed)
+            seconds += some.size * width * self.vectors.pair_seconds
+            [(wider, still)] = workers.in_chunks(
+                lambda _: self._attempt(some, k, width, allowed), 1, seconds, most=1
+            )
             found.replace(unproven, wider)
             unproven = unproven[still]
         if len(unproven):
@@ -130,14 +134,13 @@ class Flat(Exact):
 
     @cached_property
     def transform(self) -> IndexTransform:
-        workers.expect(5e-4 + self.vectors.dim * 1e-5)
+        workers.leave_event_loop()
         return IndexTransform(self.vectors)
 
     @cached_property
     def _whole(self) -> tuple[Singles, Singles] | None:
         if not (self.transform.is_identity or self._keep_copy):
             return None
-        workers.expect(self.vectors.values.size * 2e-9)
         return self._block(slice(None))
 
     def _block(self, rows: slice | Ints) -> tuple[Singles, Singles]:

@@ -267,7 +267,7 @@ class Searcher:
         """The true neighbours of some queries, and the recall that each level has on them."""
         queries, first, _ = searched
         efforts, k = router.plan.efforts, first.rows.shape[1]
-        workers.expect(0.01)
+        workers.leave_event_loop()
         true = self._exactly(queries, k, allowed, set())
         kth = true.distances[:, -1:]
         kth = kth + 1e-7 * np.abs(kth)
@@ -307,7 +307,7 @@ class Searcher:
 def _timed_plan(
     indexes: Sequence[CalibratedIndex], exact_seconds: float, demand: Demand
 ) -> tuple[Plan, float] | None:
-    workers.expect(0.02)
+    workers.leave_event_loop()
     return make_plan(indexes, exact_seconds, demand)
 
 

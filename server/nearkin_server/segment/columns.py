@@ -41,7 +41,6 @@ class Layer:
     def longest_text(self) -> int:
         if not self.is_text:
             return 0
-        workers.expect(self.size * 1e-8)
         return int(self.text_bytes(np.arange(self.size)).max(initial=0))
 
     def take(self, places: Ints) -> Column:
@@ -49,7 +48,6 @@ class Layer:
             return nulls(len(places))
         if not self.is_text:
             return self._numbers.take(places)
-        workers.expect(len(places) * 2e-7)
         return from_arrow(self.array.take(places))
 
     def text_bytes(self, places: Ints) -> Ints:
@@ -73,7 +71,8 @@ class Layer:
     @cached_property
     def _numbers(self) -> Column:
         # NumPy takes a few rows many times faster than Arrow. Without gaps this is a view.
-        workers.expect(0 if self.is_full and self.type != "bool" else self.size * 5e-9)
+        if self.size > _SMALL_LAYER_BYTES and (self.type == "bool" or not self.is_full):
+            workers.leave_event_loop()
         return from_arrow(self.array)
 
 
@@ -138,7 +137,6 @@ class StoredColumn:
 
     def _by_layer(self, rows: Ints) -> tuple[list[tuple[Layer, Ints]], Ints]:
         """The places of rows in the newest layer that has each, and the order that undoes this."""
-        workers.expect(len(rows) * len(self.layers) * 5e-8)
         parts, positions, pending = [], [], np.arange(len(rows))
         for patch in reversed(self.layers[1:]):
             assert patch.rows is not None

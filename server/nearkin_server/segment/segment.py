@@ -83,13 +83,11 @@ class SegmentData:
 
     @cached_property
     def sample_keys(self) -> StoredColumn:
-        workers.expect(self.size * 1e-8)
         return StoredColumn.of(pa.array(scrambled(np.asarray(self.keys[CREATED_SEQ].array))))
 
     @cached_property
     def _sorted_keys(self) -> tuple[Ints, Ints]:
         ids = self.keys[ID]
-        workers.expect(self.size * (5e-8 if ids.type == "int" else 3e-7))
         if ids.type == "int":
             keys = np.asarray(ids.array)
         else:
@@ -212,7 +210,6 @@ class Segment:
     def in_order(self, order: str, allowed: Allowed) -> tuple[Ints, Ints]:
         """The sorted values of a column in the allowed rows, and those rows."""
         if order not in allowed.derived:
-            workers.expect(allowed.count * 5e-8)
             keys = self.cells(order).take(allowed.rows).values
             places = keys.argsort()
             allowed.derived[order] = keys[places], allowed.rows[places]

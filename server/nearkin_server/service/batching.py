@@ -92,7 +92,7 @@ class Batcher:
     def _read(self, batch: Sequence[Call], on_loop: bool) -> None:
         shape, inputs = batch[0].shape, [call.inputs for call in batch]
         collection, reader, origin, plan = target = shape.resolve(self._engine)
-        layout = collection.uid, reader.layout, origin and origin.layout
+        layout = collection.uid, reader.layout, origin.layout if origin else None
         size = (inputs[0].size if len(batch) == 1 else sum([own.size for own in inputs])) or 1
         timing, is_prepared = shape.timing, plan.value is not None
         if on_loop:

@@ -90,7 +90,7 @@ class Shape(ABC, Generic[I, Plan]):
         options = request.SerializeToString()
         if len(options) > _LONGEST_KEPT:
             return cls(request, is_kept=False), inputs
-        return _kept_shape(cls, type(request), options), inputs
+        return _kept_shape(cls, request.__class__, options), inputs
 
     def answer_one(self, engine: Engine, inputs: I) -> Any:
         return self.answer(self.resolve(engine), (inputs,))[0]

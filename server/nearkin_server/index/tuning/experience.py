@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.vectors import Floats
-from nearkin_server import workers
 from nearkin_server.index.tuning.plans import Demand, Plan
 from nearkin_server.index.tuning.router import Kind, Router
 
@@ -42,7 +41,6 @@ class Experience:
     def router(self, kind: Kind, plan: Plan) -> Router:
         router = self.routers.get(kind)
         if router is None:
-            workers.expect(0.01)
             router = Router(kind, plan)
             if state := self._saved.pop(kind, None):
                 router.restore(state)

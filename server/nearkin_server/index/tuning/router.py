@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import Family
@@ -144,10 +145,10 @@ class Router:
         """Choose the policy again if the traffic has moved to cells that it serves too poorly."""
         if self._unreviewed < _REVIEW_EVERY:
             return
-        self._unreviewed, self.last_used = 0, time.monotonic()
         total = self._traffic.sum()
         if not self.policy.serves(self._traffic, self.plan.demand.recall):
             self._choose_policy()
+        self._unreviewed, self.last_used = 0, time.monotonic()
         if total > _RECENT_TRAFFIC:
             self._traffic *= _RECENT_TRAFFIC / 2 / total
 
@@ -222,6 +223,7 @@ class Router:
         self._choose_policy()
 
     def _choose_policy(self) -> None:
+        workers.leave_event_loop()
         is_like_rows = self.kind.call not in _UNLIKE_ROWS
         self.policy = self.plan.policy(self._live.evidence, self._traffic.copy(), is_like_rows)
 

@@ -19,7 +19,7 @@ from nearkin_server.query import recommend as recommending
 from nearkin_server.query import search as searching
 from nearkin_server.query.pipeline import Pipeline, SearchOptions
 from nearkin_server.query.post_filter import Exclusion
-from nearkin_server.query.recommend import Examples, RecommendPlan
+from nearkin_server.query.recommend import Examples, RecommendPlan, Strategy
 from nearkin_server.service.handlers.rows import skips, where_of
 from nearkin_server.service.shapes import Shape, Target
 from nearkin_server.shard.protocol import Neighbors, SearchParams
@@ -173,7 +173,7 @@ class Recommend(Shape[ExampleInputs, RecommendPlan]):
         return _search_options(self.request, "recommend")
 
     def prepare(self, target: Target) -> RecommendPlan:
-        strategy = wire.STRATEGY.name(self.request.strategy) or "average"
+        strategy: Strategy = wire.STRATEGY.name(self.request.strategy) or "average"
         return recommending.prepare(target.reader, self._options, strategy)
 
     def respond(
