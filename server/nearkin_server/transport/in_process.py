@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from nearkin.core.rpc import Rpc
 from nearkin.errors import FailedPrecondition
 from nearkin_server import workers
 from nearkin_server.collection.local import LocalEngine
-from nearkin_server.service.methods import METHODS, backup_parts
+from nearkin_server.service.methods import METHODS, Method, backup_parts
 from nearkin_server.transport import uninterrupted
 
 
@@ -44,6 +45,11 @@ class _Shared:
 
 
 class InProcess:
+    """One client's use of an engine in its own process. A read runs on the caller's thread.
+
+    `nearkin.open` makes it, and any thread may use it. A request is used up by its call.
+    """
+
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         uninterrupted.run(lambda: self._connect(path))
 
@@ -75,16 +81,18 @@ class InProcess:
         timeout = rpc.timeout
         deadline = math.inf if timeout is None else time.monotonic() + check_timeout(timeout)
         method = METHODS[rpc.method]
-
-        def run() -> Any:
-            with workers.Allowance(deadline):
-                return method.run(self.engine, rpc.request)
-
+        request: Any = rpc.request
+        if isinstance(request, bytes):
+            request = method.request.FromString(request)
         # A wait takes the locks that writers need. A read changes nothing, and may stop anywhere.
         if method.writes or method.pool == "wait":
-            return uninterrupted.run(run)
+            return uninterrupted.run(partial(self._run, method, request, deadline))
         uninterrupted.finish_interrupted()
-        return run()
+        return self._run(method, request, deadline)
+
+    def _run(self, method: Method, request: Any, deadline: float) -> Any:
+        with workers.Allowance(deadline):
+            return method.run(self.engine, request)
 
     def close(self) -> None:
         uninterrupted.run(self._disconnect)
