@@ -14,6 +14,7 @@ import pyarrow
 
 from nearkin.core.columns import Column
 from nearkin.errors import ResourceExhausted
+from nearkin_server import cgroups
 
 # The rest is for reads, for index builds and for the pages of mapped files.
 _SHARE_OF_LIMIT = 0.8
@@ -30,18 +31,8 @@ _RELEASE_SECONDS = 0.5
 def system_limit(root: Path = Path("/")) -> int:
     """The machine's memory, or the least limit on this process's cgroup and those above it."""
     limits = [psutil.virtual_memory().total]
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        base = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        for level in (Path(group), *Path(group).parents):
-            file = (
-                base
-                / level.relative_to("/")
-                / ("memory.limit_in_bytes" if controllers else "memory.max")
-            )
+    for directory in cgroups.directories("memory", root):
+        for file in (directory / "memory.max", directory / "memory.limit_in_bytes"):
             if file.exists() and (text := file.read_text().strip()).isdecimal():
                 limits.append(int(text))
     return int(min(limits))
@@ -74,7 +65,10 @@ def _footprint_on_macos() -> int:
 
 
 class MemoryBudget:
-    """Counts the memory that the kernel cannot take back: all but the pages of mapped files."""
+    """Counts the memory that the kernel cannot take back: all but the pages of mapped files.
+
+    An engine has one, which any thread may use.
+    """
 
     def __init__(self, limit: int | None = None, elsewhere: Callable[[], int] = int) -> None:
         """`elsewhere` tells the most that another node uses, since a write may go to any."""

@@ -115,7 +115,7 @@ def test_a_node_frozen_with_writers_waiting_holds_others_up_only_once(cluster):
         shop = db.create_collection("queued", 1, shards=3, replicas=2)
         holder.execute(TAKE_LOCK.replace("?", "%s"), [shop.info().uid])
         writes = [pool.submit(frozen.collection("queued").add, [[n]]) for n in range(4)]
-        support.eventually(lambda: holder.execute(waiting).fetchone() == (4,))
+        support.eventually(lambda: holder.execute(waiting).fetchone() == (1,))  # the rest queue
         os.kill(victim.pid, signal.SIGSTOP)
         try:
             holder.commit()

@@ -12,6 +12,7 @@ class Faulty:
     def __init__(self):
         self.asked, self.checked = 0, threading.Event()
         self.next_merge = self.next_autotune = lambda: None
+        self.run = lambda job: job()
 
     def next_check(self):
         self.asked += 1

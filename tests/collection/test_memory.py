@@ -13,12 +13,13 @@ import nearkin
 from nearkin import col
 from nearkin.core.columns import ID, as_ids
 from nearkin.core.vectors import Matrix
-from nearkin_server.cluster.sharding import Shards, shard_of
+from nearkin_server.cluster.sharding import Shards
 from nearkin_server.memory import MemoryBudget, release_freed, within_budget
 from nearkin_server.query import paging
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import Layer
 from nearkin_server.service import archive
+from nearkin_server.shard.placement import shard_of
 from nearkin_server.shard.protocol import SearchParams
 
 ROWS = 3000

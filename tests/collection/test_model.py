@@ -82,7 +82,7 @@ class Machine(RuleBasedStateMachine):
             [collection] = self.db._transport.engine.resolve("shop")
             self.shop.wait_until_indexed()
             copy = self.root / str(int(self.directory.name) + 1)
-            with collection.shard._checkpointing, collection.shard.log.database.transaction():
+            with collection.shard.manifest_lock, collection.log.database.transaction():
                 self.directory = shutil.copytree(self.directory, copy)
         self.db.close()
         self.db = nearkin.open(self.directory)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from nearkin_server.shard.optimizer.policy import Limits, Stats, next_job
+from nearkin_server.shard.optimizer.policy import Limits, Stats, next_merge
 
 LIMITS = Limits(row_bytes=512, least_indexed=4096, most_rows=2_000_000)
 
@@ -11,7 +11,7 @@ def settle(segments, limits=LIMITS, bulk=False):
     """Carry out every job on fake segments, and return the number of rows rewritten."""
     rewritten = 0
     for _ in range(1000):
-        job = next_job(segments, limits, bulk)
+        job = next_merge(segments, limits, bulk)
         if job is None:
             return rewritten
         rows = sum(segments[number].live for number in job.members)

@@ -13,7 +13,7 @@ import nearkin
 from nearkin import col
 from nearkin.core.schema import Settings
 from nearkin_server.index import build
-from nearkin_server.shard.optimizer import optimizer
+from nearkin_server.shard.optimizer import policy
 from tests import support
 
 
@@ -128,7 +128,7 @@ def test_rewriting_the_same_rows_takes_no_more_memory_or_disk(tmp_path, rng):
     assert support.stored_bytes(tmp_path) < 2 * vectors.nbytes
 
 
-def test_optimize_holds_a_contest_whose_winner_survives_a_restart(tmp_path, data):
+def test_optimize_autotunes_and_the_winner_survives_a_restart(tmp_path, data):
     rows, _, queries = data
     with nearkin.open(tmp_path) as db:
         shop = indexed(db, rows[:-10])
@@ -145,9 +145,9 @@ def test_optimize_holds_a_contest_whose_winner_survives_a_restart(tmp_path, data
         assert support.recall(shop.search(queries).ids, support.distances(queries, rows)) >= 0.94
 
 
-def test_a_contest_runs_by_itself_at_rest_and_after_doubling(local, monkeypatch, rng):
-    monkeypatch.setattr(optimizer, "AUTOTUNE_PAUSE", 0.2)
-    monkeypatch.setattr(optimizer, "SAVE_PAUSE", 0.1)
+def test_autotuning_runs_by_itself_at_rest_and_after_doubling(local, monkeypatch, rng):
+    monkeypatch.setattr(policy, "AUTOTUNE_PAUSE", 0.2)
+    monkeypatch.setattr(policy, "SAVE_PAUSE", 0.1)
     shop = local.create_collection("shop", 3, metric="cosine")
     for _ in range(2):
         shop.add(rng.normal(size=(5000, 3)))

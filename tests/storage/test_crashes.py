@@ -20,6 +20,8 @@ CRASHES = int(os.environ.get("NEARKIN_CRASHES", 5))
 def test_no_acknowledged_write_is_lost_to_a_kill(tmp_path, monkeypatch):
     monkeypatch.setattr(common, "RETRY_PAUSES", ())
     rng, ledgers, indexed = random.Random(0), [Ledger(number, 4000) for number in range(3)], 0
+    # The writers of a few rows each are many and quick, so they share commits.
+    ledgers += [Ledger(number, 30) for number in range(400, 408)]
     with nearkin.open(tmp_path) as db:
         db.create_collection("shop", DIM, index="ivf")
 
@@ -36,7 +38,7 @@ def test_no_acknowledged_write_is_lost_to_a_kill(tmp_path, monkeypatch):
 
     for _ in range(CRASHES):
         server = ServerProcess(tmp_path)
-        with nearkin.Client(server.address) as db, ThreadPoolExecutor(4) as pool:
+        with nearkin.Client(server.address) as db, ThreadPoolExecutor(len(ledgers) + 1) as pool:
             try:
                 shop = db.collection("shop")
                 for ledger in ledgers:

@@ -11,10 +11,10 @@ import pytest
 import nearkin
 from nearkin.core.columns import as_ids
 from nearkin.v1.rows_pb2 import DeleteRequest
-from nearkin_server.cluster.sharding import shard_of
 from nearkin_server.collection.check import check_directory
 from nearkin_server.service import archive
 from nearkin_server.service.tokens import request_of
+from nearkin_server.shard.placement import shard_of
 from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.records import SegmentRecord
 

@@ -70,7 +70,7 @@ def test_a_collection_that_cannot_be_opened_is_not_created(tmp_path, monkeypatch
 def test_old_replies_go_a_few_at_a_time_and_recent_ones_are_not_walked(local):
     shop = local.create_collection("shop", 1)
     [collection] = local._transport.engine.resolve("shop")
-    database, now, steps = collection.shard.log.database, int(time.time()), []
+    database, now, steps = collection.log.database, int(time.time()), []
     with database.transaction("test") as execute:
         for number in range(20_000):
             age = 2 * requests.KEPT_SECONDS if number < 600 else 0
@@ -87,5 +87,5 @@ def test_old_replies_go_a_few_at_a_time_and_recent_ones_are_not_walked(local):
     assert old_replies() == 0
     shop.add([1])
     database._connection.set_progress_handler(lambda: steps.append(1), 1)
-    collection.shard.checkpoint()
+    collection.writer.checkpoint()
     assert 0 < len(steps) < 2000

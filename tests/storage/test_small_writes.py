@@ -21,8 +21,8 @@ VALUES = {
 }
 
 
-def shard_of(db, name):
-    return db._transport.engine.resolve(name)[0].shard
+def writer_of(db, name):
+    return db._transport.engine.resolve(name)[0].writer
 
 
 def sizes(path):
@@ -72,7 +72,7 @@ def test_changing_a_few_cells_copies_and_writes_little(tmp_path):
         for row in range(20):
             shop.update([row], metadata={"text": ["x"], "stock": [5], "new": [row]})
         assert shop.count(where=(col("text") == "x") & (col("stock") == 5)) == 20
-        shard_of(db, "shop").checkpoint()
+        writer_of(db, "shop").checkpoint()
         assert pool.total_bytes_allocated() - allocated < 3 << 20  # the text has 10 MB
         assert sum(size for file, size in sizes(tmp_path).items() if file not in before) < 10_000
     with nearkin.open(tmp_path) as db:
@@ -97,7 +97,7 @@ def test_a_wide_collection_keeps_few_files_and_little_that_is_outdated(tmp_path)
         shop.optimize()
         for field in fields:
             shop.update(ids, metadata={field: np.ones(size)})
-            shard_of(db, "shop").checkpoint()
+            writer_of(db, "shop").checkpoint()
             columns = [n for file, n in sizes(tmp_path).items() if file.name.endswith("columns")]
             assert len(columns) <= 6
             assert sum(columns) < 2.1 * len(fields) * size * 8

@@ -17,11 +17,11 @@ from nearkin_server.cluster.postgres import TAKE_LOCK
 from nearkin_server.cluster.replica import Replica
 from nearkin_server.cluster.shared_store import SharedFiles, Store
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.naming import NewCollection
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Database, Execute
-from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.log import Log, latest_states
 
 logger = logging.getLogger(__name__)
@@ -30,10 +30,16 @@ _FOLLOW_SECONDS = 0.1
 
 
 class ClusterEngine(Engine):
+    """Every collection of a cluster, and the replicas that this node holds. The node makes it.
+
+    Its thread "nearkin-follow" keeps the replicas up with the catalogue, the logs and the
+    manifests. Calls reach other nodes' shards through the pool "nearkin-scatter".
+    """
+
     def __init__(
         self, database: Database, store: Store, cache: Path, members: Members, memory: MemoryBudget
     ) -> None:
-        super().__init__(Catalogue(database), memory)
+        super().__init__(Catalogue(database, is_shared=True), memory)
         self._database, self._store, self._cache, self._members = database, store, cache, members
         self._scheduler = Scheduler(memory.spare)
         self._pool = ThreadPoolExecutor(128, "nearkin-scatter")
@@ -48,18 +54,21 @@ class ClusterEngine(Engine):
 
     def names(self) -> Names:
         workers.leave_event_loop()  # It must not wait for the network.
-        return self._catalogue.read()
+        return super().names()
 
     def collection(self, uid: str) -> ClusterCollection:
         if (collection := self._collections.get(uid)) is None:
             names = self.names()
-            name, log = names.name(names.uid(uid)), Log(self._database, uid, may_vanish=True)
+            name, log = names.name(names.uid(uid)), Log(self._database, uid, is_shared=True)
             replica = partial(self.replica, uid)
-            collection = ClusterCollection(name, uid, log, self._members, replica, self._pool)
+            collection = ClusterCollection(
+                name, uid, log, self._catalogue, self._members, replica, self._pool
+            )
             collection = self._collections.setdefault(uid, collection)
         return collection
 
     def replica(self, uid: str, shard: int) -> Replica:
+        """This node's copy of a shard, which is opened if need be."""
         if replica := self._replicas.get((uid, shard)):
             return replica
         collection, members = self.collection(uid), self._members
@@ -86,18 +95,17 @@ class ClusterEngine(Engine):
             replica.close()
         self._scheduler.close()
 
-    def _lay_out(self, name: str, uid: str, state: CollectionState, execute: Execute) -> None:
-        settings, nodes = state.schema.settings, self._members.size
+    def _lay_out(self, new: NewCollection, execute: Execute) -> None:
+        settings, nodes = new.state.schema.settings, self._members.size
         if settings.replicas > nodes:
             raise FailedPrecondition(
                 f"{settings.replicas} replicas need as many nodes, not {nodes}"
             )
-        Log(self._database, uid).create(execute, state, settings.shards)
+        Log(self._database, new.uid).create(execute, new.state, settings.shards)
 
-    def _remove(self, names: Names, name: str, execute: Execute) -> Names:
-        execute(TAKE_LOCK, names.uids[name])
-        Log(self._database, names.uids[name]).remove(execute)
-        return super()._remove(names, name, execute)
+    def _remove(self, uid: str, execute: Execute) -> None:
+        execute(TAKE_LOCK, uid)
+        Log(self._database, uid).remove(execute)
 
     def _follow(self, names: Names) -> None:
         """Each node follows the catalogue by itself, in `_keep_up`."""
@@ -111,7 +119,8 @@ class ClusterEngine(Engine):
                 self._catch_up()
 
     def _catch_up(self) -> None:
-        # Listed first: a collection that is made meanwhile is not among them.
+        # These are listed before the catalogue is read. The other way round, a collection that is
+        # made in between would be taken for a dropped one, and would lose its files.
         known = {*self._collections, *(uid for uid, _ in list(self._replicas))}
         uids = set(self.names().uids.values())
         for uid in known - uids:

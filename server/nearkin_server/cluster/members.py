@@ -53,6 +53,8 @@ _END_WRITES_OF_SILENT_NODES = f"""SELECT pg_terminate_backend(pid) FROM pg_stat_
 
 
 class Member(NamedTuple):
+    """One node, as its last heartbeat left it."""
+
     number: int
     address: str
     pid: int

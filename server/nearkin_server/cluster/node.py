@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Plan:
+    """How a cluster is set up. `nearkin cluster up` makes it, and Ray hands it to each node."""
+
     nodes: int
     dsn: str = field(repr=False)
     store: str = field(repr=False)
@@ -64,6 +66,8 @@ class Plan:
 
 
 class Node:
+    """The Ray actor. Its thread "nearkin-node" serves, and "nearkin-beat" says that it lives."""
+
     def __init__(self, number: int, plan: Plan) -> None:
         """It starts here, so that it serves again when Ray restarts it."""
         logs.configure(as_json=True)

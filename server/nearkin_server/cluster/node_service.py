@@ -29,8 +29,8 @@ from nearkin_server.space.vectors import Queries
 
 def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
     replica, response = engine.replica(request.collection, request.shard), pb.ReadShardResponse()
-    if request.position > replica.snapshot.state.position:
-        limits.check("the position", request.position, replica.log.state().position)
+    if request.position > replica.shard.snapshot.state.position:
+        limits.check("the position", request.position, replica.shard.log.state().position)
     if request.read == pb.SHARD_READ_STATUS:
         return pb.ReadShardResponse(status=CollectionInfo(**vars(replica.status(request.position))))
     reader = replica.at(request.position, request.pinned)
@@ -76,7 +76,7 @@ def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
 
 def maintain_shard(engine: ClusterEngine, request: pb.MaintainShardRequest) -> Any:
     replica = engine.replica(request.collection, request.shard)
-    position = min(request.position, replica.log.state().position)
+    position = min(request.position, replica.shard.log.state().position)
     seconds = request.seconds if 0 <= request.seconds <= 1 else 1
     return pb.MaintainShardResponse(
         done=replica.maintain(position, request.optimize, request.start, seconds)

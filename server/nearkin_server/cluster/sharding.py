@@ -1,20 +1,20 @@
-"""Splitting rows over shards, and reading the shards as one collection."""
+"""Reading the shards as one collection."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
-import xxhash
 
 from nearkin.core import limits
 from nearkin.core.columns import ID, Column
 from nearkin.core.schema import Batch
-from nearkin_server.arrays import Ints, Mask
+from nearkin_server.arrays import Mask
 from nearkin_server.index.top_k import merge_sources
 from nearkin_server.memory import within_budget
-from nearkin_server.segment.columns import factorise, scrambled
+from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.sizes import CELL_BYTES, bytes_in, check_reply, text_names
 from nearkin_server.segment.system_columns import LAST, SEQ, text_bytes_of
+from nearkin_server.shard.placement import shard_of
 from nearkin_server.shard.protocol import Classes, Neighbors, Reader, SearchParams
 from nearkin_server.shard.snapshot import classes_of
 from nearkin_server.space.vectors import Queries
@@ -27,15 +27,9 @@ T = TypeVar("T")
 _QUERY_BYTES = 16 << 20
 
 
-def shard_of(ids: Column, shards: int) -> Ints:
-    """Stored data depends on this, so it must never change."""
-    if ids.type == "string":
-        hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, ids.values))
-        return (np.fromiter(hashes, np.uint64, ids.size) % np.uint64(shards)).astype(np.int64)
-    return scrambled(ids.values.astype(np.int64)) % shards
-
-
 class Scatter(Protocol):
+    """How `Shards` reaches the shards, wherever they are."""
+
     def __call__(self, shards: Sequence[int], read: Callable[[int, Reader], T], /) -> list[T]:
         """Run a read on one replica of each of these shards. If one has none, it fails."""
 
@@ -46,7 +40,7 @@ class Shards(Reader):
     def __init__(
         self, state: CollectionState, scatter: Scatter, classes: dict[str, tuple[int, Classes]]
     ) -> None:
-        """`classes` keeps, between sources, those of each column with their position."""
+        """`classes` keeps, between readers, those of each column with their position."""
         self.state = state
         self._scatter = scatter
         self._all = range(state.schema.settings.shards)

@@ -17,6 +17,8 @@ _CHUNK = 8 << 20
 
 
 class Store:
+    """The directory or bucket of one cluster. Each node makes one, for any thread to use."""
+
     def __init__(self, url: str, cluster: str) -> None:
         self._mark = f"cluster-{cluster}"
         try:
@@ -81,7 +83,7 @@ class Store:
 
 
 class SharedFiles(Files):
-    """`names` and `remove` concern the local copies."""
+    """The files of one replica. `names` and `remove` concern only the local copies."""
 
     def __init__(self, directory: Path, store: Store, folder: str) -> None:
         super().__init__(directory)

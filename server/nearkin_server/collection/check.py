@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from nearkin.errors import DataLoss, NotFound
 from nearkin_server.shard.protocol import SearchParams
-from nearkin_server.shard.shard import Shard
+from nearkin_server.shard.reader import ShardReader
 from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import Directory
 
 
 class Verdict(NamedTuple):
+    """What `nearkin check` found in one collection."""
+
     collection: str
     #: None if its data is damaged.
     rows: int | None
@@ -32,7 +34,7 @@ def _check(directory: Directory, name: str, uid: str) -> Verdict:
         log, files = directory.open(uid)
         with closing(log.database):
             _verify(log.database)
-            shard = Shard(log, files)
+            shard = ShardReader(log, files)
     except DataLoss as error:
         return Verdict(name, None, str(error))
     named = sum(bool(record.indexing) for record in shard.manifest.segments)

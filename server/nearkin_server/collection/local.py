@@ -2,24 +2,27 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nearkin.errors import DataLoss, FailedPrecondition, NearkinError, NotFound
-from nearkin_server.collection.collection import Collection, Prepare
+from nearkin_server.collection.collection import Collection
+from nearkin_server.collection.commits import Attempt
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.naming import NewCollection
 from nearkin_server.collection.status import Status, status_of
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.shard.optimizer.optimizer import Optimizer
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.shard.protocol import Reader
-from nearkin_server.shard.shard import Shard
-from nearkin_server.storage.catalogue import Names
+from nearkin_server.shard.reader import ShardReader
+from nearkin_server.shard.writer import ShardWriter
+from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Execute
 from nearkin_server.storage.directory import Directory
-from nearkin_server.storage.entries import CollectionState, Entry
+from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log
 from nearkin_server.storage.requests import Request
@@ -28,37 +31,30 @@ logger = logging.getLogger(__name__)
 
 
 class LocalCollection(Collection):
-    def __init__(self, name: str, uid: str, log: Log, files: Files, scheduler: Scheduler) -> None:
-        super().__init__(name, uid)
-        self._scheduler = scheduler
-        self.shard = Shard(log, files)
-        self._optimizer = Optimizer(name, self.shard, scheduler)
-        self._writing = threading.Lock()
+    """A collection that is one shard in this process, which alone writes to its log."""
+
+    def __init__(
+        self,
+        name: str,
+        uid: str,
+        log: Log,
+        files: Files,
+        catalogue: Catalogue,
+        scheduler: Scheduler,
+    ) -> None:
+        super().__init__(name, uid, log, catalogue)
+        self.shard = ShardReader(log, files)
+        self.writer = ShardWriter(self.shard)
+        #: Held for each commit, so that closing waits for the one that is under way.
+        self._committing = threading.Lock()
+        #: Whether the snapshot is known to be at the end of the log.
+        self._is_in_step = True
         self._dropped = False
-        self.shard.sweep()
-        scheduler.add(self._optimizer)
+        self.writer.sweep()
+        self._optimizer = Optimizer(name, self.writer, scheduler)
 
     def reader(self, pinned: bool = False) -> Reader:
         return self.shard.snapshot
-
-    def write(self, request: Request | None, prepare: Prepare) -> Any:
-        shard = self.shard
-
-        def at_state(state: CollectionState) -> tuple[Entry | None, Any]:
-            if state.position != shard.snapshot.state.position:
-                raise _Behind(state.position)
-            return prepare(shard.snapshot)
-
-        with self._writing:
-            if self._dropped:
-                raise NotFound(f"collection {self.name!r} has been dropped")
-            try:
-                entry, reply, position = shard.log.append(request, at_state)
-            except _Behind as behind:  # an earlier commit reported a failure, and yet took effect
-                shard.catch_up(*behind.args)
-                entry, reply, position = shard.log.append(request, at_state)
-            shard.advance(entry) if entry else shard.catch_up(position)
-        return reply
 
     def status(self) -> Status:
         return status_of(self.shard, self._optimizer.error)
@@ -70,39 +66,45 @@ class LocalCollection(Collection):
         return self._optimizer.optimize(start, seconds)
 
     def close(self, dropped: bool = False) -> None:
-        self._scheduler.remove(self._optimizer)
         self._optimizer.close()
-        with self._writing:
+        with self._committing:
             self._dropped = dropped
             try:
                 if not dropped:
-                    self._optimizer.save_evidence()
-                    self.shard.checkpoint()
-                    self.shard.log.database.reclaim()
+                    self.writer.save_evidence()
+                    self.writer.checkpoint()
+                    self.log.database.reclaim()
             except (OSError, NearkinError) as error:
                 logger.warning("%r will replay its log when it opens: %s", self.name, error)
-            self.shard.log.database.close()
+            self.log.database.close()
 
+    def _commit(self, attempts: Sequence[Attempt]) -> None:
+        with self._committing:
+            if self._dropped:
+                raise NotFound(f"collection {self.name!r} has been dropped")
+            if not self._is_in_step:  # A commit that reported a failure may have taken effect.
+                self.shard.catch_up(self.log.state().position)
+            self._is_in_step = False
+            self.shard.advance(self._check_and_log(attempts))
+            self._is_in_step = True
 
-class _Behind(Exception):
-    """The log is ahead of the snapshot, at the position given."""
+    def _reader_at_end(self, execute: Execute) -> Reader:
+        return self.shard.snapshot
 
 
 class LocalEngine(Engine):
+    """The collections of one data directory. `nearkin serve` and `nearkin.open` make it."""
+
     def __init__(self, path: Path, memory: MemoryBudget | None = None) -> None:
         self._directory = Directory(path)
         super().__init__(self._directory.catalogue, memory or MemoryBudget())
         self._scheduler = Scheduler(self.memory.spare)
-        self._names = Names()
         self._collections: dict[str, LocalCollection | DataLoss] = {}
         try:
             self._follow(self._catalogue.read())
         except BaseException:
             self.close()
             raise
-
-    def names(self) -> Names:
-        return self._names
 
     def collection(self, uid: str) -> Collection:
         collection = self._collections.get(uid)
@@ -126,12 +128,15 @@ class LocalEngine(Engine):
             self._scheduler.close()
             self._directory.close()
 
-    def _lay_out(self, name: str, uid: str, state: CollectionState, execute: Execute) -> None:
-        if (settings := state.schema.settings).shards > 1 or settings.replicas > 1:
+    def _lay_out(self, new: NewCollection, execute: Execute) -> None:
+        if (settings := new.state.schema.settings).shards > 1 or settings.replicas > 1:
             raise FailedPrecondition("shards and replicas need a cluster, and this is one node")
-        self._directory.create(uid, state)
+        self._directory.create(new.uid, new.state)
         # It is opened before the commit, so that a collection which cannot be opened is not made.
-        self._collections[uid] = self._open(name, uid)
+        self._collections[new.uid] = self._open(new.name, new.uid)
+
+    def _remove(self, uid: str, execute: Execute) -> None:
+        """A collection has a database of its own, which `_follow` removes after the commit."""
 
     def _follow(self, names: Names) -> None:
         self._serve(names)
@@ -151,7 +156,6 @@ class LocalEngine(Engine):
         for name, uid in names.uids.items():
             if uid not in self._collections:
                 self._collections[uid] = self._open(name, uid)
-        self._names = names
         if dropped := self._collections.keys() - names.uids.values():
             for uid in dropped:
                 self._close_dropped(uid)
@@ -165,7 +169,7 @@ class LocalEngine(Engine):
         try:
             log, files = self._directory.open(uid)
             try:
-                return LocalCollection(name, uid, log, files, self._scheduler)
+                return LocalCollection(name, uid, log, files, self._catalogue, self._scheduler)
             except BaseException:
                 log.database.close()
                 raise

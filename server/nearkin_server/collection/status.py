@@ -6,13 +6,15 @@ from typing import Any
 
 from nearkin_server.index.tuning.choice import least_indexed_rows
 from nearkin_server.index.tuning.router import Measured
-from nearkin_server.shard.shard import Shard
+from nearkin_server.shard.reader import ShardReader
 
 _EXACT = Measured(1.0, 0, False, "")
 
 
 @dataclass(frozen=True)
 class Status:
+    """What `info()` and the metrics tell of a shard or a collection, under the contract's names."""
+
     rows: int
     index: str
     index_reason: str
@@ -26,7 +28,7 @@ class Status:
     background_error: str | None
 
 
-def status_of(shard: Shard, error: str | None) -> Status:
+def status_of(shard: ShardReader, error: str | None) -> Status:
     snapshot = shard.snapshot
     settings, segments = snapshot.state.schema.settings, snapshot.segments
     main = max(segments, key=lambda segment: segment.live.count, default=None)

@@ -12,6 +12,7 @@ from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin_server.predict.votes import Vote
 from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
+from nearkin_server.storage.column_types import COLUMN_TYPES
 from nearkin_server.storage.entries import CollectionState, DefaultVote
 
 Task = Literal["classify", "regress"]
@@ -35,9 +36,9 @@ class VoteOptions(NamedTuple):
 def task_for(schema: Schema, target: str, stated: Task | None) -> Task:
     type = schema.type_of(target)
     task = stated or ("regress" if type == "float" else "classify")
-    if task == "regress" and type in ("string", "list"):
+    if task == "regress" and COLUMN_TYPES[type].is_text:
         raise InvalidArgument(f"regress needs numbers, but {quoted(target)} holds {type} values")
-    if type == "list":
+    if COLUMN_TYPES[type].is_list:
         raise InvalidArgument(f"{quoted(target)} holds lists, which cannot be classes")
     return task
 

@@ -1,7 +1,13 @@
-"""Checking writes and turning them into log entries."""
+"""The kinds of write, as data. Each checks itself against a collection, and says what to log.
 
-from dataclasses import replace
-from typing import Any
+A write goes down once: `routing` finds its collection, `commits` checks and logs it, and each
+shard's reader applies and publishes it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,137 +17,188 @@ from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch, Schema
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
-from nearkin_server.collection.collection import Writer
 from nearkin_server.collection.vote_options import Task, with_default_vote
 from nearkin_server.segment.columns import index_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 from nearkin_server.storage.entries import Action, CollectionState, DefaultVote, Entry
-from nearkin_server.storage.requests import Request
 
 # Ids above this leave `add` where it is, or one huge id would leave it no room.
 _FOLLOWED_IDS = 2**62
 
-Prepared = tuple[Entry | None, Any]
+
+class Checked(NamedTuple):
+    """A write that has passed its checks."""
+
+    #: None if it changes nothing.
+    entry: Entry | None
+    #: It is stored as JSON, for retries, and is never None.
+    reply: Any
 
 
-def upsert(writer: Writer, batch: Batch, request: Request | None) -> int:
-    if ID not in batch.columns or not batch.matrix:
-        raise InvalidArgument("upsert needs ids and vectors")
+class Write(ABC):
+    """One atomic change to a collection. A handler makes it, and a commit's leader checks it."""
 
-    def prepare(reader: Reader) -> Prepared:
-        schema, rows = _checked(reader.state.schema, batch)
-        rows = _last_of_each(rows)
-        return _entry("put", rows, reader.state, schema), rows.size
+    @abstractmethod
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        """`state` includes the earlier writes of the same commit, and `reader` does not."""
 
-    return int(writer.write(request, prepare))
+    @abstractmethod
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        """Whether `check` may read one of these rows, and so must wait until they are visible."""
 
 
-def add(writer: Writer, batch: Batch, request: Request | None) -> Column:
-    if ID in batch.columns or not batch.matrix:
-        raise InvalidArgument("add needs vectors, and takes no ids")
+@dataclass
+class Upsert(Write):
+    """Writes rows under their ids. Its reply is their number."""
 
-    def ids_from(first: int) -> Column:
-        return Column("int", np.arange(first, first + batch.size))
+    batch: Batch
 
-    def prepare(reader: Reader) -> Prepared:
-        state, first = reader.state, reader.state.next_id
+    def __post_init__(self) -> None:
+        if ID not in self.batch.columns or not self.batch.matrix:
+            raise InvalidArgument("upsert needs ids and vectors")
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        schema, rows = _admitted(state.schema, self.batch)
+        rows = last_of_each(rows)
+        return Checked(_entry("put", rows, state, schema), rows.size)
+
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return False
+
+
+@dataclass
+class Add(Write):
+    """Writes rows under unused ids. Its reply is the first of those."""
+
+    batch: Batch
+
+    def __post_init__(self) -> None:
+        if ID in self.batch.columns or not self.batch.matrix:
+            raise InvalidArgument("add needs vectors, and takes no ids")
+        limits.check("the number of rows", self.batch.size, limits.ROWS)
+
+    def ids_from(self, first: int) -> Column:
+        return Column("int", np.arange(first, first + self.batch.size))
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
         if state.schema.type_of(ID) == "string":
             raise InvalidArgument("add picks integer ids, but this collection's are strings")
+        first = state.next_id
         while (
-            first + batch.size > _FOLLOWED_IDS
-            and (taken := reader.get(ids_from(first), [])[0]).any()
+            self._may_be_taken(first) and (taken := reader.get(self.ids_from(first), [])[0]).any()
         ):
             first += int(np.flatnonzero(taken)[-1]) + 1
-        columns = {ID: ids_from(first), **batch.columns}
-        schema, rows = _checked(state.schema, batch._replace(columns=columns))
-        return _entry("put", rows, replace(state, next_id=first + rows.size), schema), first
+        columns = {ID: self.ids_from(first), **self.batch.columns}
+        schema, rows = _admitted(state.schema, Batch(columns, self.batch.matrix))
+        return Checked(_entry("put", rows, state, schema, first + rows.size), first)
 
-    limits.check("the number of rows", batch.size, limits.ROWS)
-    return ids_from(writer.write(request, prepare))
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return self._may_be_taken(state.next_id)
 
-
-def update(writer: Writer, batch: Batch, skip: bool, request: Request | None) -> int:
-    if ID not in batch.columns or batch.matrix:
-        raise InvalidArgument("update needs ids, and takes no vectors; use upsert for those")
-    if len(batch.columns) == 1:
-        raise InvalidArgument("update needs labels or metadata; to clear a cell, pass [None]")
-
-    def prepare(reader: Reader) -> Prepared:
-        schema, rows = _checked(reader.state.schema, batch)
-        rows = _last_of_each(rows.take(fetch(reader, rows.columns[ID], [], skip)[0]))
-        return _entry("update", rows, reader.state, schema), rows.size
-
-    return int(writer.write(request, prepare))
+    def _may_be_taken(self, first: int) -> bool:
+        return first + self.batch.size > _FOLLOWED_IDS
 
 
-def delete(
-    writer: Writer, ids: Column | None, where: Filter | None, request: Request | None
-) -> int:
-    if ids is None and where is None:
-        raise InvalidArgument("delete needs ids or a filter")
+@dataclass
+class Update(Write):
+    """Changes cells of existing rows. Its reply is the number of those rows."""
 
-    def prepare(reader: Reader) -> Prepared:
-        doomed = ids
-        if where is not None:
-            params = SearchParams(where)
-            doomed = reader.scan(CREATED_SEQ, -1, reader.count(params), params, [ID]).columns[ID]
-            if ids is not None:
-                doomed = doomed.take(index_in(doomed, reader.state.schema.ids(ids)) >= 0)
+    batch: Batch
+    skips_missing: bool
+
+    def __post_init__(self) -> None:
+        if ID not in self.batch.columns or self.batch.matrix:
+            raise InvalidArgument("update needs ids, and takes no vectors; use upsert for those")
+        if len(self.batch.columns) == 1:
+            raise InvalidArgument("update needs labels or metadata; to clear a cell, pass [None]")
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        schema, rows = _admitted(state.schema, self.batch)
+        exists, _ = fetch(reader, rows.columns[ID], [], self.skips_missing)
+        rows = last_of_each(rows.take(exists))
+        return Checked(_entry("update", rows, state, schema), rows.size)
+
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return _names_any(self.batch.columns[ID], ids)
+
+
+@dataclass
+class Delete(Write):
+    """Removes the rows that have the ids and match the filter. Its reply is their number."""
+
+    ids: Column | None
+    where: Filter | None
+
+    def __post_init__(self) -> None:
+        if self.ids is None and self.where is None:
+            raise InvalidArgument("delete needs ids or a filter")
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        doomed = None if self.ids is None else state.schema.ids(self.ids)
+        if self.where is not None:
+            params = SearchParams(self.where)
+            matches = reader.scan(CREATED_SEQ, -1, reader.count(params), params, [ID]).columns[ID]
+            doomed = matches if doomed is None else matches.take(index_in(matches, doomed) >= 0)
         assert doomed is not None
-        rows = _last_of_each(fetch(reader, doomed, [ID], skip=True)[1])
-        return _entry("delete", rows, reader.state, reader.state.schema), rows.size
+        rows = last_of_each(fetch(reader, doomed, [ID], skip=True)[1])
+        return Checked(_entry("delete", rows, state, state.schema), rows.size)
 
-    return int(writer.write(request, prepare))
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return self.ids is None or self.where is not None or _names_any(self.ids, ids)
 
 
-def restore(
-    writer: Writer, batch: Batch, stamps: Column, born: Column, request: Request | None
-) -> None:
-    """Write the next rows of a backup, under the stamps that they had."""
-    is_whole = all(c.type == "int" and c.present is None for c in (stamps, born))
-    if ID not in batch.columns or not batch.matrix or not is_whole:
-        raise InvalidArgument("restored rows need ids, vectors and integer stamps")
+@dataclass
+class Restore(Write):
+    """Writes the next rows of a backup, under the sequence numbers that they had."""
 
-    def prepare(reader: Reader) -> Prepared:
-        schema, rows = _checked(reader.state.schema, batch)
-        rows = rows._replace(columns={**rows.columns, SEQ: stamps, CREATED_SEQ: born}).check_sizes()
-        first, last = born.values, stamps.values
+    batch: Batch
+    seqs: Column
+    created_seqs: Column
+
+    def __post_init__(self) -> None:
+        numbers = (self.seqs, self.created_seqs)
+        is_whole = all(column.type == "int" and column.present is None for column in numbers)
+        if ID not in self.batch.columns or not self.batch.matrix or not is_whole:
+            raise InvalidArgument("restored rows need ids, vectors and integer stamps")
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        schema, rows = _admitted(state.schema, self.batch)
+        columns = {**rows.columns, SEQ: self.seqs, CREATED_SEQ: self.created_seqs}
+        rows = Batch(columns, rows.matrix).check_sizes()
+        first, last = self.created_seqs.values, self.seqs.values
         in_order = (first[:-1] < first[1:]).all() and (first >= 0).all() and (first <= last).all()
         if (
             not (in_order and rows.size)
-            or last.max() >> PLACE_BITS > reader.state.position
+            or last.max() >> PLACE_BITS > state.position
             or reader.scan(CREATED_SEQ, int(first[0]) - 1, 1, SearchParams(), [ID]).size
         ):
             raise InvalidArgument("the stamps of the restored rows are out of order")
-        return _entry("put", _last_of_each(rows.take(last.argsort())), reader.state, schema), True
+        return Checked(_entry("put", last_of_each(rows.take(last.argsort())), state, schema), True)
 
-    writer.write(request, prepare)
-
-
-def set_default_vote(
-    writer: Writer,
-    task: Task | None,
-    target: str,
-    vote: DefaultVote,
-    request: Request | None,
-) -> None:
-    def prepare(reader: Reader) -> Prepared:
-        state = with_default_vote(reader.state, task, target, vote)
-        after = replace(state, position=state.position + 1)
-        return Entry("update", Batch({ID: nulls(0)}), after), True
-
-    writer.write(request, prepare)
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return True
 
 
-def _checked(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:
-    limits.check("the number of rows", batch.size, limits.ROWS)
-    matrix = batch.matrix and Matrix(schema.points(batch.matrix, "vectors").vectors)
-    schema, columns = schema.admit(batch)
-    return schema, Batch(columns, matrix)
+@dataclass
+class SetDefaultVote(Write):
+    """Stores the vote that predictions of a target use by default."""
+
+    task: Task | None
+    target: str
+    vote: DefaultVote
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        after = with_default_vote(state, self.task, self.target, self.vote)
+        after = replace(after, position=state.position + 1)
+        return Checked(Entry("update", Batch({ID: nulls(0)}), after), True)
+
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return False
 
 
-def _last_of_each(batch: Batch) -> Batch:
+def last_of_each(batch: Batch) -> Batch:
+    """Of rows that have the same id, only the last."""
     ids = batch.columns[ID]
     if ids.size < 2 or (ids.type == "int" and (ids.values[:-1] < ids.values[1:]).all()):
         return batch
@@ -149,15 +206,28 @@ def _last_of_each(batch: Batch) -> Batch:
     return batch if is_last.all() else batch.take(is_last)
 
 
-def _entry(action: Action, rows: Batch, state: CollectionState, schema: Schema) -> Entry | None:
+def _names_any(column: Column, ids: Set[Any]) -> bool:
+    # A column of another type is refused by the check, and its cells may not be hashable.
+    return column.type in ("int", "string") and not ids.isdisjoint(column.values.tolist())
+
+
+def _admitted(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:
+    """The schema after a write, and the write's rows as they are stored."""
+    limits.check("the number of rows", batch.size, limits.ROWS)
+    matrix = batch.matrix and Matrix(schema.points(batch.matrix, "vectors").vectors)
+    schema, columns = schema.admit(batch)
+    return schema, Batch(columns, matrix)
+
+
+def _entry(
+    action: Action, rows: Batch, state: CollectionState, schema: Schema, least_next_id: int = 0
+) -> Entry | None:
     if not rows.size:
         return None
-    ids, next_id = rows.columns[ID], state.next_id
+    ids, next_id = rows.columns[ID], max(state.next_id, least_next_id)
     if action == "put" and ids.type == "int":
-        next_id = max(
-            next_id, int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS)) + 1
-        )
-    after = CollectionState(
-        schema, state.position + 1, next_id, state.changes + rows.size, state.votes
-    )
+        highest = int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS))
+        next_id = max(next_id, highest + 1)
+    changes = state.changes + rows.size
+    after = CollectionState(schema, state.position + 1, next_id, changes, state.votes)
     return Entry(action, rows, after)

@@ -31,13 +31,13 @@ class ColumnFiles:
 
     def save(self, columns: Mapping[str, StoredColumn], name: str) -> dict[str, list[Location]]:
         """Store the columns of one segment. `name` is for the new file, if one is needed."""
-        layers = [(field, layer) for field, cells in columns.items() for layer in cells.layers]
+        layers = [(field, layer) for field, column in columns.items() for layer in column.layers]
         if any(layer not in self._locations for _, layer in layers):
             kept = self._worth_keeping([layer for _, layer in layers])
             self._write(name, [pair for pair in layers if self._file_of(pair[1]) not in kept])
         return {
-            field: [self._locations[layer] for layer in cells.layers]
-            for field, cells in columns.items()
+            field: [self._locations[layer] for layer in column.layers]
+            for field, column in columns.items()
         }
 
     def load(self, records: Sequence[SegmentRecord]) -> list[dict[str, StoredColumn]]:
@@ -76,8 +76,8 @@ class ColumnFiles:
         self._locations = {
             layer: self._locations[layer]
             for columns in tables
-            for cells in columns.values()
-            for layer in cells.layers
+            for column in columns.values()
+            for layer in column.layers
         }
 
     def files(self) -> set[File]:

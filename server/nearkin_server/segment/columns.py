@@ -13,7 +13,8 @@ from nearkin_server import workers
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.sizes import CELL_BYTES
-from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of
+from nearkin_server.storage.arrow import from_arrow, to_arrow, type_of
+from nearkin_server.storage.column_types import COLUMN_TYPES
 
 # A patch is folded into the layer below it once it is this fraction of that layer's size.
 _FOLDED_AT = 1 / 4
@@ -31,7 +32,7 @@ class Layer:
         self.type = type_of(array)
         self.size = len(array)
         self.is_full: bool = not array.null_count
-        self.is_text = self.type in ("string", "list")
+        self.is_text = COLUMN_TYPES[self.type].is_text
 
     @cached_property
     def nbytes(self) -> int:
@@ -57,7 +58,7 @@ class Layer:
         array = self.array
         offsets = _offsets(array)
         starts, ends = offsets[places], offsets[places + 1]
-        if self.type == "string":
+        if not COLUMN_TYPES[self.type].is_list:
             return ends - starts
         items = _offsets(array.values)
         sizes: Ints = items[ends] - items[starts] + CELL_BYTES * (ends - starts)
@@ -70,7 +71,7 @@ class Layer:
 
     @cached_property
     def _numbers(self) -> Column:
-        # NumPy takes a few rows many times faster than Arrow. Without gaps this is a view.
+        # NumPy takes a few rows many times faster than Arrow. Without nulls this is a view.
         if self.size > _SMALL_LAYER_BYTES and (self.type == "bool" or not self.is_full):
             workers.leave_event_loop()
         return from_arrow(self.array)
@@ -87,7 +88,7 @@ class StoredColumn:
         #: The base comes first, and the newest patch last. Only the base can have no type.
         self.layers = layers
         self.type = layers[-1].type
-        #: If true, no cell is a gap.
+        #: If true, no cell is null.
         self.is_full = all(layer.is_full for layer in layers)
 
     @classmethod
@@ -170,7 +171,7 @@ def _folded(lower: Layer, patch: Layer) -> Layer:
 
 
 def _typed(layer: Layer, type: ColumnType) -> Any:
-    return layer.array if layer.type == type else pa.nulls(layer.size, ARROW_TYPES[type])
+    return layer.array if layer.type == type else pa.nulls(layer.size, COLUMN_TYPES[type].arrow)
 
 
 def _offsets(array: Any) -> Ints:
@@ -188,8 +189,8 @@ def sorted_distinct(array: Any) -> Any:
 
 
 def factorise(column: Column) -> tuple[Column, Ints]:
-    """The sorted distinct values, and each cell's place among them; 0 for a gap."""
-    if column.type == "string":
+    """The sorted distinct values, and each cell's place among them; 0 for a null."""
+    if COLUMN_TYPES[column.type].is_text:
         array = to_arrow(column)
         distinct = sorted_distinct(array)
         codes = np.asarray(pc.index_in(array, distinct).fill_null(0), np.int64)
@@ -202,7 +203,7 @@ def index_in(cells: Column, among: Column) -> Ints:
     """For each cell, the place of its first equal in another column of its type, or -1."""
     if not among.size or not cells.size:
         return np.full(cells.size, -1)
-    if cells.type == "string":
+    if COLUMN_TYPES[cells.type].is_text:
         return np.asarray(pc.index_in(to_arrow(cells), to_arrow(among)).fill_null(-1), np.int64)
     order = among.values.argsort(kind="stable")
     places = order.take(among.values.searchsorted(cells.values, sorter=order), mode="clip")
@@ -210,7 +211,7 @@ def index_in(cells: Column, among: Column) -> Ints:
 
 
 def digest(column: Column) -> str:
-    """Equal for equal columns without gaps."""
+    """Equal for equal columns without nulls."""
     values = column.values
     content = repr(values.tolist()).encode() if values.dtype.kind == "O" else values.tobytes()
     return column.type + xxhash.xxh3_128_hexdigest(content)

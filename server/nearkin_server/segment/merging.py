@@ -11,21 +11,24 @@ from nearkin_server.index.allowed import Allowed
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.space.vectors import Vectors
-from nearkin_server.storage.arrow import ARROW_TYPES
+from nearkin_server.storage.column_types import COLUMN_TYPES
 
 _BLOCK_BYTES = 4 << 20
 
 
 class Merge:
-    """The rows that some segments have live now, in the order of their stamps."""
+    """The rows that some segments have live now, in the order of their sequence numbers.
+
+    A merge job makes it and uses it, on one thread.
+    """
 
     def __init__(self, segments: Sequence[Segment]) -> None:
-        self._segments = segments
+        self.sources = segments
         self._rows = [segment.live.rows for segment in segments]
-        stamps = self._stacked([segment.data.stamps for segment in segments])
-        self.size = len(stamps)
+        seqs = self._stacked([segment.data.stamps for segment in segments])
+        self.size = len(seqs)
         # Usually the segments follow one another.
-        self._order = None if (stamps[:-1] < stamps[1:]).all() else stamps.argsort()
+        self._order = None if (seqs[:-1] < seqs[1:]).all() else seqs.argsort()
 
     def blocks(self, matrices: Sequence[Floats]) -> Iterator[Floats]:
         """The merged rows of one matrix for each segment, a little at a time."""
@@ -49,31 +52,31 @@ class Merge:
             yield block
 
     def data(self, vectors: Floats, points: Floats) -> SegmentData:
-        """The merged body, given its matrices."""
-        parts_data = [segment.data for segment in self._segments]
+        """The merged data, given its matrices."""
+        parts_data = [segment.data for segment in self.sources]
         lengths = self._ordered([data.points.lengths for data in parts_data])
-        keys = self._cells([data.keys for data in parts_data])
+        keys = self._columns([data.keys for data in parts_data])
         return SegmentData(
             vectors, Vectors(points, lengths, parts_data[0].points.metric.name), keys
         )
 
     def in_memory(self) -> Segment:
-        parts_data = [segment.data for segment in self._segments]
+        parts_data = [segment.data for segment in self.sources]
         vectors = points = np.concatenate(list(self.blocks([data.vectors for data in parts_data])))
         if parts_data[0].points.values is not parts_data[0].vectors:
             points = np.concatenate(list(self.blocks([data.points.values for data in parts_data])))
-        return self.segment(self.data(vectors, points), self._segments)
+        return self.segment(self.data(vectors, points), self.sources)
 
     def segment(self, data: SegmentData, current: Sequence[Segment]) -> Segment:
         """The merged segment, with every change that its sources have in `current`."""
         latest = {segment.data: segment for segment in current}
         versions, live = [], []
-        for source in self._segments:
+        for source in self.sources:
             version = latest.get(source.data)  # one without live rows has been dropped
             versions.append(version or source)
             mask = version.live.mask if version else None
             live.append(np.full(source.data.size, bool(version)) if mask is None else mask)
-        columns = self._cells([version.columns for version in versions])
+        columns = self._columns([version.columns for version in versions])
         return Segment.of(data, columns, Allowed(self.size, self._ordered(live)))
 
     def _stacked(self, arrays: Sequence[Any]) -> Any:
@@ -83,15 +86,15 @@ class Merge:
         stacked = self._stacked(arrays)
         return stacked if self._order is None else stacked[self._order]
 
-    def _cells(self, tables: Sequence[Mapping[str, StoredColumn]]) -> dict[str, StoredColumn]:
-        if len(tables) == 1 and self.size == self._segments[0].data.size:
+    def _columns(self, tables: Sequence[Mapping[str, StoredColumn]]) -> dict[str, StoredColumn]:
+        if len(tables) == 1 and self.size == self.sources[0].data.size:
             return dict(tables[0])  # no row moves, so the columns keep their files
-        types = {name: ARROW_TYPES[cells.type] for table in tables for name, cells in table.items()}
+        types = {name: column.type for table in tables for name, column in table.items()}
         merged = {}
         for name, type in types.items():
-            parts = []
+            parts, arrow_type = [], COLUMN_TYPES[type].arrow
             for table, rows in zip(tables, self._rows, strict=True):
-                array = table[name].array if name in table else pa.nulls(len(rows), type)
+                array = table[name].array if name in table else pa.nulls(len(rows), arrow_type)
                 parts.append(array if len(array) == len(rows) else array.take(rows))
             array = pa.concat_arrays(parts)
             merged[name] = StoredColumn.of(

@@ -6,12 +6,13 @@ from itertools import chain
 from nearkin.core import limits
 from nearkin.core.columns import Column, ColumnType
 from nearkin.errors import ResourceExhausted
+from nearkin_server.storage.column_types import COLUMN_TYPES
 
 CELL_BYTES = 8
 
 
 def text_names(names: Iterable[str], types: Mapping[str, ColumnType]) -> list[str]:
-    return [name for name in names if types.get(name) in ("string", "list")]
+    return [name for name in names if COLUMN_TYPES[types.get(name, "null")].is_text]
 
 
 def bytes_in(columns: Mapping[str, Column]) -> int:
@@ -19,9 +20,9 @@ def bytes_in(columns: Mapping[str, Column]) -> int:
     size = 0
     for column in columns.values():
         size += CELL_BYTES * column.size
-        if column.type in ("string", "list"):
+        if (stored := COLUMN_TYPES[column.type]).is_text:
             texts = column.filled.tolist()
-            if column.type == "list":
+            if stored.is_list:
                 texts = list(chain.from_iterable(texts))
                 size += CELL_BYTES * len(texts)
             size += sum(map(len, map(str.encode, texts)))

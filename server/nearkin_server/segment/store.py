@@ -31,8 +31,12 @@ _LENGTH = "length"
 
 
 class SegmentStore:
-    """A segment has files for its vectors, its keys, its columns and its live rows. Only the
-    last two have versions, and a checkpoint writes just what has changed."""
+    """Writes and loads the segments of one shard, whose reader makes it.
+
+    A segment has files for its vectors, its keys, its columns and its live rows. Only the last
+    two have versions, and a checkpoint writes just what has changed. `save` and `load` run under
+    the shard's manifest lock, and any thread may use the rest.
+    """
 
     def __init__(self, files: Files, settings: Settings) -> None:
         self.files = files
@@ -55,9 +59,9 @@ class SegmentStore:
             with self._lock:
                 self._in_use.remove(prefix)
 
-    def write_merge(self, merge: Merge, sources: Sequence[Segment], prefix: str) -> SegmentData:
+    def write_merge(self, merge: Merge, prefix: str) -> SegmentData:
         """Write the vectors of a merge, and map them."""
-        roles = [_matrices(source.data) for source in sources]
+        roles = [_matrices(source.data) for source in merge.sources]
         files = {
             role: self.files.write(prefix + role, merge.blocks([own[role] for own in roles]))
             for role in roles[0]
@@ -103,18 +107,18 @@ class SegmentStore:
         self._live_files = {}
         by_keys = {segment.data.files.get("keys"): segment for segment in held}
         return [
-            self._load(record, columns, by_keys.get(record.body["keys"]))
+            self._load(record, columns, by_keys.get(record.data["keys"]))
             for record, columns in zip(records, self._columns.load(records), strict=True)
         ]
 
     def _load(
         self, record: SegmentRecord, columns: dict[str, StoredColumn], held: Segment | None
     ) -> Segment:
-        files = dict(record.body)
+        files = dict(record.data)
         if held:
             data = held.data
         else:
-            keys = self._read_cells(files["keys"])
+            keys = self._read_columns(files["keys"])
             vectors, values = self._read_matrices(files, verify=True)
             points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
             data = SegmentData(vectors, points, keys)
@@ -170,7 +174,7 @@ class SegmentStore:
             files.update(segment.data.files.values(), index_files(segment.indexing))
         return files
 
-    def _read_cells(self, file: File) -> dict[str, StoredColumn]:
+    def _read_columns(self, file: File) -> dict[str, StoredColumn]:
         arrays, _ = arrow.deserialise(self.files.read(file))
         return {name: StoredColumn.of(array) for name, array in arrays.items()}
 
@@ -187,7 +191,7 @@ class SegmentStore:
 
 
 def _arrays(columns: Any) -> dict[str, Any]:
-    return {name: cells.array for name, cells in columns.items()}
+    return {name: column.array for name, column in columns.items()}
 
 
 def _matrices(data: SegmentData) -> dict[str, Floats]:

@@ -30,8 +30,8 @@ def is_tail_sized(segment: Segment) -> bool:
     return data.vectors.nbytes + sum(cells.nbytes for cells in columns) < _TAIL_BYTES
 
 
-def stamped(entry: Entry) -> Batch:
-    """The entry's rows, with their stamps if it writes rows."""
+def numbered(entry: Entry) -> Batch:
+    """The entry's rows, with their sequence numbers if it writes rows."""
     batch = entry.batch
     if entry.action != "put" or SEQ in batch.columns:
         return batch
@@ -41,7 +41,7 @@ def stamped(entry: Entry) -> Batch:
 
 def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> Snapshot:
     """The snapshot after an entry. Small writes join the tail, unless a merge has claimed it."""
-    batch = stamped(entry)
+    batch = numbered(entry)
     found, places = snapshot.locate(batch.columns[ID])
     segments = list(snapshot.segments)
     owners = np.broadcast_to(places.segments, len(places.rows))

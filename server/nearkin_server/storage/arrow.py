@@ -7,20 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from nearkin.core.columns import DTYPES, Column, ColumnType, nulls, objects
+from nearkin_server.storage.column_types import COLUMN_TYPES
 
-ARROW_TYPES: dict[ColumnType, Any] = {
-    "null": pa.null(),
-    "int": pa.int64(),
-    "float": pa.float64(),
-    "bool": pa.bool_(),
-    "string": pa.large_string(),
-    "list": pa.large_list(pa.large_string()),
-}
-_COLUMN_TYPES = {arrow: type for type, arrow in ARROW_TYPES.items()}
+ARROW_TYPES = {type: stored.arrow for type, stored in COLUMN_TYPES.items()}
+_BY_ARROW_TYPE = {arrow: type for type, arrow in ARROW_TYPES.items()}
 
 
 def type_of(array: Any) -> ColumnType:
-    return _COLUMN_TYPES[array.type]
+    return _BY_ARROW_TYPE[array.type]
 
 
 def to_arrow(column: Column) -> Any:

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ from nearkin.core.limits import quoted
 from nearkin.errors import DataLoss, NotFound
 from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum
-from nearkin_server.storage.requests import Request
+from nearkin_server.storage.requests import Reply, Request
 
 TABLES = [
     """CREATE TABLE IF NOT EXISTS catalogue (
@@ -51,13 +52,23 @@ class Names:
         former = self.former_targets.get(alias, {})
         return {uid: left for uid, left in former.items() if left >= oldest}
 
+    def has_moved(self, alias: str, since: "Names") -> bool:
+        """Whether an alias has moved, even if it has come back."""
+        has_new_target = self.aliases.get(alias) != since.aliases.get(alias)
+        return has_new_target or self.former_targets.get(alias) != since.former_targets.get(alias)
+
     def aliases_of(self, name: str) -> list[str]:
         return sorted(alias for alias, target in self.aliases.items() if target == name)
 
 
 class Catalogue:
-    def __init__(self, database: Database) -> None:
+    """The names of one directory or cluster, in a database. Any thread may use it."""
+
+    def __init__(self, database: Database, is_shared: bool = False) -> None:
+        """`is_shared` says that other processes change it too."""
         self.database = database
+        self._is_shared = is_shared
+        self._last: Names | None = None
 
     def create(self) -> None:
         """Make it empty, unless it exists."""
@@ -67,24 +78,21 @@ class Catalogue:
             execute(insert, *_sealed(Names()))
 
     def read(self) -> Names:
-        return self._read(self.database.query)
+        """The names as they are stored. Unless it is shared, no change may run meanwhile."""
+        self._last = names = self._read(self.database.query)
+        return names
 
-    def change(
-        self, request: Request | None, edit: Callable[[Names, Execute], tuple[Names, Any]]
-    ) -> tuple[Names, Any]:
-        """Durably replace the names with what `edit` makes of them; return those and its reply."""
+    def current(self) -> Names:
+        """As `read`, but without asking the database where only this process changes it."""
+        return self.read() if self._is_shared or self._last is None else self._last
+
+    @contextmanager
+    def transaction(self) -> Iterator["NamesTransaction"]:
+        """Take the write lock. What is stored in the block is durable when the block ends."""
         with self.database.transaction(_OWNER) as execute:
-            before = self._read(execute)
-            if (reply := requests.earlier_reply(execute, _OWNER, request)) is not None:
-                return before, reply
-            edited, reply = edit(before, execute)
-            after = Names(
-                edited.uids, edited.aliases, before.version + 1, _former_targets(before, edited)
-            )
-            execute("UPDATE catalogue SET checksum = ?, body = ?", *_sealed(after))
-            requests.forget_old(execute, _OWNER)
-            requests.record(execute, _OWNER, request, reply)
-        return after, reply
+            transaction = NamesTransaction(execute, self._read(execute))
+            yield transaction
+        self._last = transaction.names
 
     def _read(self, execute: Execute) -> Names:
         for stored, body in execute("SELECT checksum, body FROM catalogue"):
@@ -97,6 +105,29 @@ class Catalogue:
                     former_targets=saved.get("former_targets", {}),  # format 1 has none
                 )
         raise DataLoss(f"{self.database.name} is damaged: the catalogue fails its checksum")
+
+
+class NamesTransaction:
+    """The catalogue while one thread holds its write lock. `Catalogue.transaction` makes it."""
+
+    def __init__(self, execute: Execute, names: Names) -> None:
+        self.execute = execute
+        self.names = names
+
+    def earlier_reply(self, request: Request | None) -> Any:
+        """The reply that this request has had, or None."""
+        if request is None:
+            return None
+        reply = requests.find(self.execute, _OWNER, [request]).get(request.id)
+        return reply.to(request) if reply else None
+
+    def store(self, names: Names, request: Request | None, reply: Any) -> None:
+        """Replace the collections and aliases with those of `names`."""
+        former_targets = _former_targets(self.names, names)
+        self.names = Names(names.uids, names.aliases, self.names.version + 1, former_targets)
+        self.execute("UPDATE catalogue SET checksum = ?, body = ?", *_sealed(self.names))
+        requests.forget_old(self.execute, _OWNER)
+        requests.record(self.execute, _OWNER, [Reply(request, reply)] if request else [])
 
 
 def _former_targets(before: Names, after: Names) -> dict[str, dict[str, float]]:

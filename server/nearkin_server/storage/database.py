@@ -18,11 +18,15 @@ from nearkin.errors import DataLoss, NearkinError, ResourceExhausted, Unavailabl
 
 
 class Execute(Protocol):
+    """Runs the statements of one transaction."""
+
     def __call__(self, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:
         """Run a statement with `?` placeholders, and return its rows."""
 
 
 class Database(Protocol):
+    """SQLite on one node, and PostgreSQL on a cluster. Any thread may use it."""
+
     #: Names it in errors.
     name: str
 

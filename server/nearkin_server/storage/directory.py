@@ -21,6 +21,8 @@ FORMAT = 2
 
 
 class Directory:
+    """An open data directory, locked against other processes. The engine makes and uses it."""
+
     def __init__(self, path: Path, read_only: bool = False) -> None:
         """Unless it is `read_only`, a directory of an older format is upgraded."""
         self.path = path

@@ -20,6 +20,8 @@ _VECTORS = ""  # no field can have this name
 
 
 class DefaultVote(NamedTuple):
+    """How predictions of one target vote, unless a call says otherwise."""
+
     k: int
     vote: Any
     temperature: float | None
@@ -110,7 +112,10 @@ def _settings_from_json(saved: dict[str, Any]) -> Settings:
 
 
 class Entry(NamedTuple):
-    """One checked write. Its ids are distinct, and its columns have their stored types."""
+    """One checked write, or several alike that were committed together.
+
+    Its ids are distinct, and its columns have their stored types.
+    """
 
     action: Action
     batch: Batch

@@ -15,6 +15,8 @@ from nearkin_server.storage.database import checksum
 
 
 class File(NamedTuple):
+    """How a manifest names a file."""
+
     name: str
     size: int
     checksum: str
@@ -56,7 +58,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Files:
-    """The files of one shard."""
+    """The files of one shard, in a directory. Any thread may use it."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -82,6 +84,13 @@ class Files:
     def secure(self, files: Collection[File]) -> None:
         """Make files durable, as they must be before a manifest names them."""
         sync(self.directory)
+
+    def shared_names(self) -> set[str]:
+        """The files that `secure` has copied to where other processes find them. Here none are."""
+        return set()
+
+    def remove_shared(self, names: Iterable[str]) -> None:
+        """Remove such copies."""
 
     def path(self, file: File) -> Path:
         return self.directory / file.name

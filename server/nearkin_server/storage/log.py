@@ -1,8 +1,8 @@
 """A collection's numbered write log, and the manifests that let it be trimmed."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from nearkin.errors import DataLoss, NotFound
@@ -10,7 +10,7 @@ from nearkin_server.storage import requests
 from nearkin_server.storage.database import Database, Execute, checksum
 from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.records import SegmentRecord
-from nearkin_server.storage.requests import Request
+from nearkin_server.storage.requests import Reply, Request
 
 TABLES = [
     """CREATE TABLE IF NOT EXISTS heads (
@@ -40,13 +40,19 @@ class Manifest(NamedTuple):
 
 
 class Log:
-    def __init__(self, database: Database, collection: str, may_vanish: bool = False) -> None:
-        """`may_vanish` says that another process can drop the collection."""
+    """One collection's writes and manifests, in a database. Any thread may use it.
+
+    A `Directory` or a cluster's engine makes it.
+    """
+
+    def __init__(self, database: Database, collection: str, is_shared: bool = False) -> None:
         self.database = database
-        self._may_vanish = may_vanish
+        #: Whether other processes write to it too, and may drop the collection.
+        self.is_shared = is_shared
         self._collection = collection
+        #: The state that was last read or written, with its stored form, to spare decoding it.
         self._last_state: tuple[bytes, CollectionState | None] = b"", None
-        self._appends = itertools.count()
+        self._writes_until_forgetting = 0
 
     def create(self, execute: Execute, state: CollectionState, shards: int) -> None:
         execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(state.to_json()))
@@ -60,36 +66,43 @@ class Log:
         execute("DELETE FROM requests WHERE owner = ?", self._collection)
 
     def state(self) -> CollectionState:
+        """The state after the last write."""
         return self._state(self.database.query)
 
-    def append(
-        self,
-        request: Request | None,
-        prepare: Callable[[CollectionState], tuple[Entry | None, Any]],
-    ) -> tuple[Entry | None, Any, int]:
-        """Durably add the entry that `prepare` makes from the latest head, with its reply.
+    def transaction(self) -> AbstractContextManager[Execute]:
+        """Take the write lock. What is appended in the block is durable when the block ends."""
+        return self.database.transaction(self._collection)
 
-        Returns the entry, the reply and the log's position. A request that was seen before
-        gets its earlier reply, and no entry.
-        """
+    def locked_state(self, execute: Execute) -> CollectionState:
+        """As `state`, inside a transaction."""
+        return self._state(execute)
+
+    def replies(self, execute: Execute, to: Sequence[Request]) -> dict[str, Reply]:
+        """The replies that any of these requests have had, by request id."""
+        return requests.find(execute, self._collection, to)
+
+    def append(self, execute: Execute, entries: Sequence[Entry], replies: Sequence[Reply]) -> None:
+        """Add entries, which follow on from the last, and the replies to their requests."""
         collection = self._collection
-        with self.database.transaction(collection) as execute:
-            state = self._state(execute)
-            if (reply := requests.earlier_reply(execute, collection, request)) is not None:
-                return None, reply, state.position
-            entry, reply = prepare(state)
-            if entry:
-                state, body = entry.state, memoryview(entry.encode())
-                row = (collection, state.position, checksum(body), body)
-                execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
-                update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
-                execute(update, *_sealed(state.to_json()), collection)
-            requests.record(execute, collection, request, reply)
-            if next(self._appends) % requests.FORGET_EVERY == 0:
-                requests.forget_old(execute, collection)
-        return entry, reply, state.position
+        for entry in entries:
+            body = memoryview(entry.encode())
+            row = (collection, entry.state.position, checksum(body), body)
+            execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
+        if entries:
+            state = entries[-1].state
+            sealed = _sealed(state.to_json())
+            execute(
+                "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?", *sealed, collection
+            )
+            self._last_state = sealed[1], state
+        requests.record(execute, collection, replies)
+        self._writes_until_forgetting -= len(replies)
+        if self._writes_until_forgetting <= 0:
+            requests.forget_old(execute, collection)
+            self._writes_until_forgetting = requests.FORGET_EVERY
 
     def entries(self, after: int, until: int) -> Iterator[Entry]:
+        """The entries above one position and up to another, which the log must have reached."""
         query = "SELECT checksum, body FROM entries WHERE collection = ? AND position = ?"
         for position in range(after + 1, until + 1):
             with self.database.transaction() as execute:
@@ -137,9 +150,9 @@ class Log:
 
     def _state(self, execute: Execute) -> CollectionState:
         rows = execute("SELECT checksum, body FROM heads WHERE collection = ?", self._collection)
-        if not rows and self._may_vanish:
+        if not rows and self.is_shared:
             raise NotFound("the collection has been dropped")
-        body, (known, state) = self._verified(rows, "the head of the log"), self._last_state
+        body, (known, state) = self._verified(rows, "the state of the log"), self._last_state
         if state is None or body != known:
             state = CollectionState.from_json(json.loads(body))
             self._last_state = body, state

@@ -41,7 +41,7 @@ class SegmentRecord(NamedTuple):
     """The files of one version of a segment."""
 
     #: By role: "vectors", "keys", and "points" where those differ from the vectors.
-    body: Mapping[str, File]
+    data: Mapping[str, File]
     #: For each column: its base, and then its patches from the oldest.
     columns: Mapping[str, Sequence[Location]]
     #: None if no row is deleted.
@@ -51,7 +51,7 @@ class SegmentRecord(NamedTuple):
     unlisted_columns: File | None = None
 
     def files(self) -> set[File]:
-        files = {*self.body.values(), *index_files(self.indexing)}
+        files = {*self.data.values(), *index_files(self.indexing)}
         files.update(place.file for places in self.columns.values() for place in places)
         return files | {file for file in (self.live, self.unlisted_columns) if file}
 
@@ -59,7 +59,7 @@ class SegmentRecord(NamedTuple):
         column_files = sorted({place.file for places in self.columns.values() for place in places})
         numbers = {file: number for number, file in enumerate(column_files)}
         return {
-            "body": {role: _file_to_json(file) for role, file in self.body.items()},
+            "body": {role: _file_to_json(file) for role, file in self.data.items()},
             "column_files": [_file_to_json(file) for file in column_files],
             "columns": {
                 name: [{"file": numbers[place.file], "offset": place.offset} for place in places]
@@ -75,7 +75,7 @@ class SegmentRecord(NamedTuple):
             return _from_format_1(saved)
         column_files = [_file_from_json(file) for file in saved["column_files"]]
         return cls(
-            body={role: _file_from_json(file) for role, file in saved["body"].items()},
+            data={role: _file_from_json(file) for role, file in saved["body"].items()},
             columns={
                 name: [
                     Location(file=column_files[place["file"]], offset=place["offset"], column=name)
@@ -162,5 +162,5 @@ def _from_format_1(saved: dict[str, Any]) -> SegmentRecord:
             }
         )
     return SegmentRecord(
-        body=files, columns={}, live=live, indexing=indexing, unlisted_columns=columns
+        data=files, columns={}, live=live, indexing=indexing, unlisted_columns=columns
     )

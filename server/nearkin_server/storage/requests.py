@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nearkin.errors import InvalidArgument
@@ -11,7 +12,7 @@ KEPT_SECONDS = 3600
 
 # Writers wait while old replies are removed, so that is done a few at a time.
 _FORGOTTEN_AT_ONCE = 256
-#: One write in so many removes old replies, which is often enough to outpace the new ones.
+#: Old replies are removed after so many writes, which is often enough to outpace the new ones.
 FORGET_EVERY = _FORGOTTEN_AT_ONCE // 4
 
 INDEX = "CREATE INDEX IF NOT EXISTS requests_by_time ON requests (owner, time)"
@@ -24,27 +25,43 @@ TABLES = [
 
 
 class Request(NamedTuple):
+    """What identifies a write across its attempts."""
+
     id: str
     #: Of its content, to tell a retry from a reused id.
     digest: str
 
 
-def earlier_reply(execute: Execute, owner: str, request: Request | None) -> Any:
-    """The reply that this request has had, or None."""
-    if request is None:
-        return None
-    query = "SELECT digest, reply FROM requests WHERE owner = ? AND id = ?"
-    for digest, reply in execute(query, owner, request.id):
-        if digest != request.digest:
-            raise InvalidArgument(f"request_id {request.id!r} was used for a different request")
-        return json.loads(reply)
-    return None
+class Reply(NamedTuple):
+    """What a request was answered with. The value is anything that JSON can hold."""
+
+    request: Request
+    value: Any
+
+    def to(self, retry: Request) -> Any:
+        """The value, for a request that has the same id."""
+        if retry.digest != self.request.digest:
+            raise InvalidArgument(f"request_id {retry.id!r} was used for a different request")
+        return self.value
 
 
-def record(execute: Execute, owner: str, request: Request | None, reply: Any) -> None:
-    if request is not None:
-        row = (owner, request.id, request.digest, json.dumps(reply), int(time.time()))
-        execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?)", *row)
+def find(execute: Execute, owner: str, requests: Sequence[Request]) -> dict[str, Reply]:
+    """The replies that are stored under the ids of these requests, by id."""
+    if not requests:
+        return {}
+    marks = ", ".join("?" * len(requests))
+    query = f"SELECT id, digest, reply FROM requests WHERE owner = ? AND id IN ({marks})"
+    rows = execute(query, owner, *[request.id for request in requests])
+    return {id: Reply(Request(id, digest), json.loads(value)) for id, digest, value in rows}
+
+
+def record(execute: Execute, owner: str, replies: Sequence[Reply]) -> None:
+    if not replies:
+        return
+    now, cells = int(time.time()), list[Any]()
+    for request, value in replies:
+        cells += owner, request.id, request.digest, json.dumps(value), now
+    execute("INSERT INTO requests VALUES " + ", ".join(["(?, ?, ?, ?, ?)"] * len(replies)), *cells)
 
 
 def forget_old(execute: Execute, owner: str) -> None:

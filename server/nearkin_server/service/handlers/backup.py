@@ -9,8 +9,9 @@ from nearkin.core.columns import ID, LABEL
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.collection import writes
-from nearkin_server.collection.engine import STAGED, Engine, staged_name
-from nearkin_server.collection.routing import Route
+from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.naming import STAGED, staged_name
+from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import with_default_vote
 from nearkin_server.query import paging
 from nearkin_server.segment.system_columns import CREATED_SEQ, SEQ
@@ -38,7 +39,7 @@ def backup(engine: Engine, request: pb.BackupRequest) -> Iterator[pb.BackupRespo
         for response in _pages(reader) if rows[name] else ():
             yield response
             if time.monotonic() > renewed + _RENEWAL_SECONDS:
-                for waiting in readers.values():  # other nodes keep a source while it is read
+                for waiting in readers.values():  # Nodes keep a snapshot only while it is read.
                     waiting.count(SearchParams())
                 renewed = time.monotonic()
 
@@ -49,9 +50,10 @@ def restore(engine: Engine, request: pb.RestoreRequest) -> Any:
         stored = _read_state(request.begin)
         return pb.RestoreResponse(uid=engine.stage(request.begin.name, stored, once))
     if step == "rows":
-        route = Route(engine, staged_name(engine.names(), request.uid), request.ByteSize())
-        stamps, born = wire.read_column(request.rows.stamps), wire.read_column(request.rows.born)
-        writes.restore(route, wire.read_batch(request.rows.rows), stamps, born, once)
+        name, part = staged_name(engine.names(), request.uid), request.rows
+        seqs, created_seqs = wire.read_column(part.stamps), wire.read_column(part.born)
+        write = writes.Restore(wire.read_batch(part.rows), seqs, created_seqs)
+        submit(engine, name, write, once, request.ByteSize())
     elif step == "publish":
         engine.publish(request.publish.uids, request.publish.aliases, once)
     else:

@@ -7,7 +7,7 @@ from nearkin.core.columns import LABEL
 from nearkin.v1 import evaluate_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
-from nearkin_server.collection.routing import Route
+from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import task_for
 from nearkin_server.query import audit as auditing
 from nearkin_server.query import evaluation
@@ -54,8 +54,8 @@ def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
 
 
 def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
-    route = Route(engine, request.collection)
-    writes.set_default_vote(route, *read_default_vote(request), request_of(request))
+    write = writes.SetDefaultVote(*read_default_vote(request))
+    submit(engine, request.collection, write, request_of(request))
     return pb.SetDefaultVoteResponse()
 
 

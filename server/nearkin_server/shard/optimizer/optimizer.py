@@ -1,43 +1,29 @@
-"""Background work on one shard: merging, indexing, checkpoints, autotuning and recall checks."""
+"""Background work on one shard: asking the policy what is due, and running the jobs for it."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-
-from nearkin.core.vectors import Floats
 from nearkin.errors import FailedPrecondition, NearkinError, NotFound, Unavailable
 from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning import choice
-from nearkin_server.index.tuning.experience import latest_queries
-from nearkin_server.memory import release_freed
-from nearkin_server.segment.merging import Merge
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.system_columns import PLACE_BITS
 from nearkin_server.shard.apply import is_tail_sized
-from nearkin_server.shard.optimizer import policy
+from nearkin_server.shard.optimizer import jobs, policy
+from nearkin_server.shard.optimizer.indexer import Indexer
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
-from nearkin_server.shard.optimizer.scheduler import Scheduler, Task
-from nearkin_server.shard.shard import Shard
+from nearkin_server.shard.optimizer.scheduler import Scheduler
+from nearkin_server.shard.snapshot import Snapshot
+from nearkin_server.shard.writer import ShardWriter
 
 logger = logging.getLogger(__name__)
 
-#: Seconds without a write after which a load is over, the log is saved, and a contest may start.
-LOAD_PAUSE = 0.5
-SAVE_PAUSE = 5.0
-AUTOTUNE_PAUSE = 30.0
-#: The least seconds between two saves of what live queries have shown.
-EVIDENCE_PAUSE = 60.0
-_SEARCHED_WITHIN = 5.0
-_LOG_BYTES = 16 << 20
 _SEGMENT_BYTES = 4 << 30
 _SEGMENT_ROWS = 8 << 20
 # Up to this many numbers, starting a process would take about as long as the build.
@@ -45,98 +31,136 @@ _SHORT_JOB_NUMBERS = 6 << 20
 _SHORT_JOB_ROWS = 100_000
 
 
+class _DueMerge(NamedTuple):
+    sources: list[Segment]
+    gets_index: bool
+
+
 class Optimizer:
-    def __init__(self, name: str, shard: Shard, scheduler: Scheduler) -> None:
+    """Keeps one shard merged, indexed and saved. The shard's owner makes it, and closes it.
+
+    The scheduler's threads ask it for jobs and hand them back to `run`. Callers' threads wait on
+    it, and `optimize` has a thread of its own. Its state is guarded by the shard's lock.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        writer: ShardWriter,
+        scheduler: Scheduler,
+        leads: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`leads` tells whether this process is the one that merges and checkpoints the shard."""
+        #: The last failure, until background work succeeds again.
         self.error: str | None = None
-        self._name = name
-        self._shard = shard
-        self._checker = RecallChecker()
-        self._scheduler = scheduler
+        self._name, self._writer, self._scheduler, self._leads = name, writer, scheduler, leads
+        self._shard = shard = writer.shard
         self._settings = settings = shard.snapshot.state.schema.settings
         row_bytes = settings.dim * settings.precision.itemsize
         most = min(_SEGMENT_BYTES // row_bytes, _SEGMENT_ROWS)
         self._limits = policy.Limits(row_bytes, choice.least_indexed_rows(settings), most)
         self._short_rows = min(_SHORT_JOB_NUMBERS // settings.dim, _SHORT_JOB_ROWS)
-        self._changed = threading.Condition(shard.lock)
+        self._closed = threading.Event()
+        self._indexer = Indexer(shard, scheduler.spare_memory, self._closed)
+        self._checker = RecallChecker()
+        self._checkpoint_slot = threading.Lock()
+        #: It is also notified when a job ends, and at the close.
+        self._changed = shard.claims_changed
         self._running = 0
-        self._closed = False
-        self._saving = False
-        self._hurry_until = self._retry_at = 0.0
         self._failures = 0
-        self._idle_at: object = None
+        self._retry_at = 0.0
+        #: Until then a caller waits for indexes, so they are not put off for a load.
+        self._hurry_until = 0.0
+        #: The last snapshot that was found to need no work.
+        self._idle_at: Snapshot | None = None
         self._evidence_saved_at = time.monotonic()
         self._optimizing: Future[None] | None = None
+        scheduler.add(self)
 
-    # What the background threads ask for.
+    # What the scheduler's threads ask for.
 
-    def next_merge(self) -> Task | None:
+    def next_merge(self) -> jobs.Job | None:
+        """A merge, or failing that a checkpoint, or failing that some tidying."""
         shard, now = self._shard, time.monotonic()
-        if shard.snapshot is self._idle_at or now < self._retry_at or not shard.leads:
+        if shard.snapshot is self._idle_at or now < self._retry_at or not self._leads():
             return None
-        with self._changed:
-            segments = shard.snapshot.segments
-            searched = any(now - own.data.last_search < _SEARCHED_WITHIN for own in segments)
-            bulk = now - shard.last_write < LOAD_PAUSE and not searched and now > self._hurry_until
-            sources, index = self._plan(bulk)
-            slot = self._scheduler.long_job if self._is_long(sources, index) else None
-            if slot and not slot.acquire(blocking=False):
-                sources, index = self._plan(bulk, self._short_rows)
-                slot, sources = None, [] if self._is_long(sources, index) else sources
-            if sources:
-                shard.claimed.update(source.data for source in sources)
-                return self._task(lambda: self._merge(sources, index, slot))
-            if self._needs_checkpoint(now):
-                self._saving = True
-                return self._task(self._checkpoint)
-            is_quiet = now - shard.last_write > LOAD_PAUSE and not shard.claimed
-            if is_quiet and shard.saved is shard.snapshot and not self._plan(False)[0]:
+        with shard.lock:
+            if self._closed.is_set():
+                return None
+            quiet_seconds, segments = now - shard.last_write, shard.snapshot.segments
+            is_loading = quiet_seconds < policy.LOAD_PAUSE
+            bulk = is_loading and not self._is_serving() and now > self._hurry_until
+            if job := self._merge_job(bulk):
+                return job
+            if shard.saved is not shard.snapshot:
+                unwritten = sum(own.data.vectors.nbytes for own in segments if not own.data.files)
+                is_due = policy.needs_checkpoint(quiet_seconds, shard.logged_bytes, unwritten)
+                if is_due and self._checkpoint_slot.acquire(blocking=False):
+                    return jobs.CheckpointJob(self._writer, self._checkpoint_slot)
+            elif not (is_loading or shard.claimed or self._due_merge(bulk=False)):
                 self._idle_at = shard.snapshot
-                return self._task(self._tidy, reports=False)
+                return jobs.TidyJob(shard)
         return None
 
-    def next_autotune(self) -> Task | None:
+    def next_autotune(self) -> jobs.Job | None:
         shard, now = self._shard, time.monotonic()
-        if shard.snapshot is not self._idle_at or not shard.leads:
+        if shard.snapshot is not self._idle_at or not self._leads():
             return None
-        if now < self._retry_at or now - shard.last_write < AUTOTUNE_PAUSE:
+        if now < self._retry_at or now - shard.last_write < policy.AUTOTUNE_PAUSE:
             return None
         rows = sum(segment.live.count for segment in shard.snapshot.segments)
-        for segment in self._autotune_candidates():
-            if 4 * segment.live.count >= rows or 2 * segment.live.count >= self._limits.most_rows:
-                return self._task(lambda: self._autotune(segment.data))  # noqa: B023
+        for segment in self._indexer.untuned():
+            if policy.deserves_autotuning(segment.live.count, rows, self._limits):
+                return self._autotune_job(segment)
         return None
 
-    def next_check(self) -> Task | None:
+    def next_check(self) -> jobs.Job | None:
         segments, now = self._shard.snapshot.segments, time.monotonic()
         if self._checker.is_due(segments):
-            return self._task(lambda: self._checker.check(segments), reports=False)
-        if now > self._evidence_saved_at + EVIDENCE_PAUSE and self._shard.leads:
+            return jobs.RecallCheckJob(self._checker, segments)
+        if now > self._evidence_saved_at + policy.EVIDENCE_PAUSE and self._leads():
             self._evidence_saved_at = now
-            return self._task(self._save_evidence_if_open, reports=False)
+            return jobs.SaveEvidenceJob(self._writer)
+        return None
+
+    def run(self, job: jobs.Job) -> NearkinError | None:
+        """Run a job, unless the shard is closing. Returns what to tell a caller if it failed."""
+        with self._changed:
+            self._running += 1
+        try:
+            self._indexer.check_open()
+            with workers.Allowance(alone=True):
+                job.run()
+            if job.clears_error:
+                self.error, self._failures = None, 0
+        except (build.Stopped, NotFound):
+            return Unavailable("the collection is closing")
+        except Exception as error:
+            logger.exception("background work on %r failed", self._name)
+            self.error, self._failures = f"{type(error).__name__}: {error}", self._failures + 1
+            self._retry_at = time.monotonic() + min(0.25 * 2.0 ** min(self._failures, 10), 60)
+            return FailedPrecondition(f"optimizing failed: {self.error}")
+        finally:
+            job.release()
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
         return None
 
     # What callers ask for.
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
         """Whether, within the time, no work is left on unindexed rows up to this log position."""
-
-        def is_done() -> bool:
-            shard = self._shard
-            due = shard.claimed | {source.data for source in self._plan(False)[0]}
-            return self._closed or not any(
-                segment.data in due and segment.data.stamps[0] >> PLACE_BITS <= position
-                for segment in shard.snapshot.segments
-                if not segment.indexing
-            )
-
         with self._changed:
             self._hurry_until = time.monotonic() + seconds + 1
             failures = self._failures
             self._retry_at = min(self._retry_at, time.monotonic() + 0.5)
             self._scheduler.wake()
-            done = self._changed.wait_for(is_done, seconds)
+            done = self._changed.wait_for(
+                lambda: self._closed.is_set() or self._is_indexed(position), seconds
+            )
             self._hurry_until = 0 if done else self._hurry_until
-            if self._closed:
+            if self._closed.is_set():
                 raise Unavailable("the collection is closing")
             if not done and self._failures > failures:
                 raise FailedPrecondition(f"indexing failed, and will be tried again: {self.error}")
@@ -148,261 +172,113 @@ class Optimizer:
             future = self._optimizing
             if future is None or (start and future.done()):
                 future = self._optimizing = Future()
-                task = self._task(self._optimize, future)
-                threading.Thread(target=task, name="nearkin-optimize", daemon=True).start()
+                threading.Thread(
+                    target=self._optimize, args=[future], name="nearkin-optimize", daemon=True
+                ).start()
         try:
             future.result(seconds)
         except TimeoutError:
             return False
         return True
 
-    def save_evidence(self) -> None:
-        """Give what live queries have shown to the next checkpoint."""
-        shard = self._shard
-        learned = [own for own in shard.snapshot.segments if own.searcher.experience.unsaved]
-        if not learned:
-            return
-        with shard.store.workspace() as prefix:
-            files = {
-                own.searcher: shard.store.files.write(
-                    f"{prefix}{number}-evidence", [own.searcher.experience.serialise()]
-                )
-                for number, own in enumerate(learned)
-            }
-            shard.rearrange(
-                lambda segments: [
-                    replace(own, indexing=own.indexing._replace(evidence=files[own.searcher]))
-                    if own.indexing and own.searcher in files
-                    else own
-                    for own in segments
-                ]
-            )
-
     def close(self) -> None:
         """Stop the work that is running, and start no more."""
+        self._scheduler.remove(self)
         with self._changed:
-            self._closed = True
+            self._closed.set()
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._running)
 
-    # The work.
+    # From the policy's plans to jobs.
 
-    def _task(
-        self, work: Callable[[], None], outcome: Future[None] | None = None, reports: bool = True
-    ) -> Task:
-        def run() -> None:
-            failure: NearkinError | None = None
-            with self._changed:
-                self._running += 1
-            try:
-                with workers.Allowance(alone=True):
-                    work()
-                if reports:
-                    self.error, self._failures = None, 0
-            except (build.Stopped, NotFound):
-                failure = Unavailable("the collection is closing")
-            except Exception as error:
-                logger.exception("background work on %r failed", self._name)
-                self.error, self._failures = f"{type(error).__name__}: {error}", self._failures + 1
-                self._retry_at = time.monotonic() + min(0.25 * 2.0 ** min(self._failures, 10), 60)
-                failure = FailedPrecondition(f"optimizing failed: {self.error}")
-            with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
-            if outcome:
-                outcome.set_exception(failure) if failure else outcome.set_result(None)
+    def _optimize(self, outcome: Future[None]) -> None:
+        """Merge all that can be merged, and then autotune what has an index."""
+        try:
+            failure = self._run_all(self._full_merge_jobs())
+            if not failure:
+                failure = self._run_all(list(map(self._autotune_job, self._indexer.untuned())))
+            if failure:
+                raise failure
+        except Exception as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
 
-        return run
+    def _run_all(self, pending: list[jobs.Job]) -> NearkinError | None:
+        """Run jobs until one fails."""
+        failure = None
+        while pending and not failure:
+            failure = self.run(pending.pop())
+        for job in pending:
+            job.release()
+        return failure
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise build.Stopped
-
-    def _plan(self, bulk: bool, most_rows: float = math.inf) -> tuple[list[Segment], bool]:
+    def _full_merge_jobs(self) -> list[jobs.Job]:
         shard = self._shard
-        segments = shard.snapshot.segments
-        free = [s for s in segments if s.data not in shard.claimed and s.live.count <= most_rows]
-        stats = [
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed.is_set() or not shard.claimed)
+            if self._closed.is_set():
+                raise Unavailable("the collection is closing")
+            segments = sorted(shard.snapshot.segments, key=lambda own: own.data.stamps[0])
+            plans = policy.full_merges(self._stats(segments), self._limits)
+            return [self._claim(_chosen(segments, plan)) for plan in plans]
+
+    def _merge_job(self, bulk: bool) -> jobs.Job | None:
+        """While another long merge runs in this process, only a short one may start."""
+        due, slot = self._due_merge(bulk), self._scheduler.long_job
+        if due and self._is_long(due):
+            if slot.acquire(blocking=False):
+                return self._claim(due, slot)
+            due = self._due_merge(bulk, self._short_rows)
+        return self._claim(due) if due and not self._is_long(due) else None
+
+    def _claim(self, due: _DueMerge, slot: "threading.Lock | None" = None) -> jobs.Job:
+        in_subprocess = self._is_long(due)
+        return jobs.MergeJob(
+            self._writer, self._indexer, due.sources, due.gets_index, in_subprocess, slot
+        )
+
+    def _autotune_job(self, segment: Segment) -> jobs.Job:
+        slot = self._scheduler.autotune_slot
+        return jobs.AutotuneJob(self._writer, self._indexer, segment.data, slot)
+
+    def _due_merge(self, bulk: bool, most_rows: float = math.inf) -> _DueMerge | None:
+        shard = self._shard
+        unclaimed = [own for own in shard.snapshot.segments if own.data not in shard.claimed]
+        segments = [own for own in unclaimed if own.live.count <= most_rows]
+        limits = self._limits._replace(most_rows=min(most_rows, self._limits.most_rows))
+        plan = policy.next_merge(self._stats(segments), limits, bulk)
+        return _chosen(segments, plan) if plan else None
+
+    def _stats(self, segments: Sequence[Segment]) -> list[policy.Stats]:
+        return [
             policy.Stats(
                 live=segment.live.count,
                 dead=segment.data.size - segment.live.count,
                 indexed=segment.indexing is not None,
                 in_memory=not segment.data.is_mapped,
-                is_tail=segment is segments[-1] and is_tail_sized(segment),
+                is_tail=segment is self._shard.snapshot.segments[-1] and is_tail_sized(segment),
             )
-            for segment in free
+            for segment in segments
         ]
-        limits = self._limits._replace(most_rows=min(most_rows, self._limits.most_rows))
-        job = None if self._closed else policy.next_job(stats, limits, bulk)
-        return ([free[number] for number in job.members], job.gets_index) if job else ([], False)
 
-    def _is_long(self, sources: Sequence[Segment], index: bool) -> bool:
-        rows = sum(source.live.count for source in sources)
-        return rows > self._short_rows or (index and choice.builds_graph(self._settings))
+    def _is_long(self, due: _DueMerge) -> bool:
+        rows = sum(source.live.count for source in due.sources)
+        return rows > self._short_rows or (due.gets_index and choice.builds_graph(self._settings))
 
-    def _needs_checkpoint(self, now: float) -> bool:
-        shard = self._shard
-        if self._saving or self._closed or shard.saved is shard.snapshot:
-            return False
-        # Rows that wait in memory for a merge would be written twice.
-        waiting = sum(s.data.vectors.nbytes for s in shard.snapshot.segments if not s.data.files)
-        return now - shard.last_write > SAVE_PAUSE or shard.logged_bytes > _LOG_BYTES + 2 * waiting
+    def _is_serving(self) -> bool:
+        since = time.monotonic() - policy.SERVING_SECONDS
+        return any(segment.data.last_search > since for segment in self._shard.snapshot.segments)
 
-    def _checkpoint(self) -> None:
-        try:
-            self._check_open()
-            self._shard.checkpoint()
-        finally:
-            self._saving = False
-
-    def _save_evidence_if_open(self) -> None:
-        self._check_open()
-        self.save_evidence()
-
-    def _tidy(self) -> None:
-        self._check_open()
-        self._shard.log.database.reclaim()
-        release_freed()
-
-    def _merge(
-        self, sources: Sequence[Segment], index: bool, slot: "threading.Lock | None" = None
-    ) -> None:
-        """Replace claimed segments with one. It is indexed first, so searches never slow down."""
-        shard = self._shard
-        sources = sorted(sources, key=lambda source: source.data.stamps[0])
-        try:
-            with self._workspace() as prefix:
-                merge, first = Merge(sources), sources[0].data
-                whole = len(sources) == 1 and merge.size == first.size and first.is_mapped
-                data = first if whole else shard.store.write_merge(merge, sources, prefix)
-                built = Segment.of(data, {})
-                if index:
-                    apart = partial(build.build_in_subprocess, wanted=lambda: not self._closed)
-                    is_long = self._is_long(sources, index)
-                    built = self._index(built, prefix, apart if is_long else build.build)
-                data.prepare()
-
-                def swap(segments: Sequence[Segment]) -> list[Segment]:
-                    merged = merge.segment(data, segments)
-                    merged = replace(merged, searcher=built.searcher, indexing=built.indexing)
-                    gone = {source.data for source in sources}
-                    rest = [segment for segment in segments if segment.data not in gone]
-                    return [merged, *rest] if merged.live.count else rest
-
-                shard.rearrange(swap)
-        finally:
-            with self._changed:
-                shard.claimed.difference_update(source.data for source in sources)
-                self._changed.notify_all()
-            if slot:
-                slot.release()
-        self._shard.checkpoint()
-        if slot:
-            release_freed()
-
-    @contextmanager
-    def _workspace(self) -> Iterator[str]:
-        self._check_open()
-        store = self._shard.store
-        with store.workspace() as prefix:
-            try:
-                yield prefix
-            except BaseException:
-                # At once, since a full disk may be the cause.
-                store.files.remove(name for name in store.files.names() if name.startswith(prefix))
-                raise
-
-    def _remembered(self) -> Floats:
-        """The queries that the shard's indexes have checked; those of the largest count most."""
-        segments = sorted(self._shard.snapshot.segments, key=lambda own: own.live.count)
-        queries = [own.searcher.experience.remembered for own in segments]
-        none = np.empty((0, self._settings.dim), self._settings.precision)
-        return latest_queries([none, *queries])
-
-    def _index(
-        self,
-        segment: Segment,
-        prefix: str,
-        run: Callable[[build.BuildSpec], build.Built],
-        autotune: bool = False,
-    ) -> Segment:
-        store, remembered = self._shard.store, self._remembered()
-        files, data = store.files, segment.data
-        spec = build.BuildSpec(
-            rows=str(files.path(data.files.get("points") or data.files["vectors"])),
-            prefix=str(files.directory / prefix),
-            settings=replace(self._settings, scale=None),  # Those rows are scaled already.
-            autotune=autotune,
-            memory=self._scheduler.spare_memory() / 2,
+    def _is_indexed(self, position: int) -> bool:
+        shard, due = self._shard, self._due_merge(bulk=False)
+        pending = shard.claimed | {source.data for source in (due.sources if due else ())}
+        return not any(
+            segment.data in pending and segment.data.stamps[0] >> PLACE_BITS <= position
+            for segment in shard.snapshot.segments
+            if not segment.indexing
         )
-        if len(remembered):
-            queries = files.write(prefix + "queries", [remembered])
-            spec = replace(spec, remembered=str(files.path(queries)))
-        indexed = store.with_index(segment, store.adopt(run(spec), autotune))
-        indexed.searcher.experience.remember(remembered)
-        indexed.searcher.experience.unsaved = len(remembered)
-        indexed.searcher.measured(self._settings.recall)  # This spares the first call a plan.
-        return indexed
 
-    def _autotune_candidates(self) -> list[Segment]:
-        return [
-            segment
-            for segment in self._shard.snapshot.segments
-            if self._settings.index == "auto" and segment.indexing
-            if not segment.indexing.autotuned
-        ]
 
-    def _autotune(self, data: SegmentData) -> None:
-        """Give a segment the winner of a contest, unless it is merged away meanwhile."""
-
-        def is_wanted() -> bool:
-            return not self._closed and any(s.data is data for s in self._autotune_candidates())
-
-        while not self._scheduler.autotune_slot.acquire(timeout=0.1):
-            self._check_open()
-        try:
-            with self._workspace() as prefix:
-                run = partial(build.build_in_subprocess, wanted=is_wanted)
-                best = self._index(Segment.of(data, {}), prefix, run, autotune=True)
-                self._shard.rearrange(
-                    lambda segments: [
-                        replace(s, searcher=best.searcher, indexing=best.indexing)
-                        if s.data is data
-                        else s
-                        for s in segments
-                    ]
-                )
-        except (build.Stopped, RuntimeError):
-            if is_wanted():
-                raise
-            self._check_open()
-        finally:
-            self._scheduler.autotune_slot.release()
-        self._shard.checkpoint()
-
-    def _optimize(self) -> None:
-        shard, limits = self._shard, self._limits
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or not shard.claimed)
-            self._check_open()
-            groups: list[list[Segment]] = [[]]
-            for segment in sorted(shard.snapshot.segments, key=lambda s: s.data.stamps[0]):
-                if sum(s.live.count for s in [*groups[-1], segment]) > limits.most_rows:
-                    groups.append([])
-                groups[-1].append(segment)
-            groups = [group for group in groups if group and not self._is_optimal(group)]
-            shard.claimed.update(segment.data for group in groups for segment in group)
-        try:
-            while groups:
-                group = groups.pop()
-                self._merge(group, sum(s.live.count for s in group) >= limits.least_indexed)
-        finally:
-            with self._changed:
-                shard.claimed.difference_update(s.data for group in groups for s in group)
-        for segment in self._autotune_candidates():
-            self._autotune(segment.data)
-
-    def _is_optimal(self, group: Sequence[Segment]) -> bool:
-        first = group[0]
-        settled = first.indexing or first.live.count < self._limits.least_indexed
-        return len(group) == 1 and first.live.mask is None and bool(settled)
+def _chosen(segments: Sequence[Segment], plan: policy.MergePlan) -> _DueMerge:
+    return _DueMerge([segments[number] for number in plan.members], plan.gets_index)

@@ -6,23 +6,31 @@ import weakref
 from collections.abc import Callable, MutableSet
 from typing import Protocol
 
-logger = logging.getLogger(__name__)
+from nearkin_server.shard.optimizer.jobs import Job
 
-Task = Callable[[], None]
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 
 
 class Client(Protocol):
-    def next_merge(self) -> Task | None: ...
+    """A shard's optimizer, as the scheduler sees it."""
 
-    def next_autotune(self) -> Task | None: ...
+    def next_merge(self) -> Job | None: ...
 
-    def next_check(self) -> Task | None: ...
+    def next_autotune(self) -> Job | None: ...
+
+    def next_check(self) -> Job | None: ...
+
+    def run(self, job: Job) -> object: ...
 
 
 class Scheduler:
-    """Of the two threads that merge, one at most takes a long job, so short ones never wait."""
+    """Four threads that ask each client in turn for a job, and run it. An engine makes it.
+
+    Two threads merge and checkpoint, and one of them at most takes a long job, so that short ones
+    never wait. One autotunes, and one checks recall.
+    """
 
     def __init__(self, spare_memory: Callable[[], float]) -> None:
         self.spare_memory = spare_memory
@@ -73,8 +81,8 @@ class Scheduler:
         worked = False
         for client in self._clients:
             try:
-                if task := getattr(client, ask)():
-                    task()
+                if job := getattr(client, ask)():
+                    client.run(job)
                     worked = True
             except Exception:
                 if client not in failing:
