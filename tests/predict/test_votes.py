@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 from nearkin_server.predict import votes
 
 
+@pytest.mark.parametrize("queries", [1, 6])
 @given(st.integers(0, 10**6), st.integers(1, 12), st.sampled_from(["nearest", "smallest"]))
-def test_a_tally_equals_counting_by_hand(seed, k, ties):
-    rng = np.random.default_rng(seed)
-    classes, weights = rng.integers(-2, 3, (6, k)), rng.integers(1, 3, (6, k)).astype(float)
+def test_a_tally_equals_counting_by_hand(queries, seed, k, ties):
+    rng, shape = np.random.default_rng(seed), (queries, k)
+    classes, weights = rng.integers(-2, 3, shape), rng.integers(1, 3, shape).astype(float)
     tally = votes.tally(classes, weights, ties)
     for query, end in enumerate(tally.counts.cumsum()):
         counted = Counter()
