@@ -19,7 +19,7 @@ from nearkin_server.cli.launch import ServerProcess
 
 K = 10
 TARGETS = (0.9, 0.95, 0.99)
-FIRST_CALLS, BATCH, MINORITY = 300, 1000, 400
+FIRST_CALLS, BATCH, MINORITY = 300, 1000, 300
 #: The quick index is named, so that it is not replaced while the collection is at rest.
 STATES = {"quick": "ivf", "optimized": "auto"}
 

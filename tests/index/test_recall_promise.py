@@ -155,3 +155,16 @@ def test_the_kinds_that_are_kept_are_bounded(local, monkeypatch, rng):
     for target in np.linspace(0.8, 0.9, 9):
         assert shop.search(rows[0], recall=target).ids[0, 0] == 0
     assert len(searcher_of(local).experience.kinds()) == 4
+
+
+def test_a_rare_sort_of_query_is_checked_without_waiting_for_the_background(
+    local, monkeypatch, rng
+):
+    monkeypatch.setattr(recall_checks.RecallChecker, "is_due", lambda *_: False)
+    points = shaped(rng, "plain", ROWS + 3000)
+    rows, usual = points[:ROWS], points[ROWS:]
+    shop, queries, found = loaded(local, rows), unusual(rng, "random", rows, 300), []
+    for some in np.split(queries, 30):
+        shop.search(usual[rng.integers(3000, size=990)], recall=0.9)
+        found += [shop.search(query, recall=0.9).ids for query in some]
+    assert support.recall(np.concatenate(found), support.fast_distances(queries, rows)) >= 0.89

@@ -50,21 +50,22 @@ class Plan(NamedTuple):
     calibration: Evidence
     families: NDArray[np.uint8]
 
-    def shares(self, family: Family) -> Doubles:
-        """The share of a family's queries that falls in each cell."""
-        cells = self.calibration.cells[self.families == family]
+    def shares(self, *families: Family) -> Doubles:
+        """The share of these families' queries that falls in each cell."""
+        cells = self.calibration.cells[np.isin(self.families, families)]
         return np.bincount(cells, minlength=CELLS) / max(len(cells), 1)
 
-    def policy(self, live: Evidence, traffic: Doubles, is_like_rows: bool = True) -> Policy:
+    def policy(
+        self, live: Evidence, traffic: Doubles, is_crowded: Mask, is_like_rows: bool
+    ) -> Policy:
+        known = self.calibration, self.families, live
         target = self.demand.recall
-        return choose_policy(
-            self.calibration, self.families, live, traffic, self.seconds, target, is_like_rows
-        )
+        return choose_policy(*known, traffic, is_crowded, self.seconds, target, is_like_rows)
 
     def mean_seconds(self, family: Family = Family.HELD_OUT) -> float:
         """What a query of a family will cost, once its rarest cells have evidence too."""
         shares = self.shares(family)
-        policy = self.policy(self.calibration.take(slice(0)), shares)
+        policy = self.policy(self.calibration.take(slice(0)), shares, np.zeros(CELLS, bool), True)
         known = shares * (policy.patience > 0)
         return self.efforts[0].seconds + float(known @ self.seconds[policy.levels])
 

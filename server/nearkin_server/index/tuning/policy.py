@@ -3,8 +3,9 @@
 Level 0 is the first search alone, the last is exact search, and each of the others adds one second
 search. The policy is the cheapest that a greedy search finds under three rules:
 
-- Each cell alone is at most `_SLACK` below the target. Holding each to the target itself would
-  give ordinary traffic far more than it asked for, since its easy cells cannot be given less.
+- A cell with far more than its usual share of the traffic holds queries of some other sort, and
+  meets the target by itself. Any other is at most `_SLACK` below it. Holding those to the target
+  too would give ordinary traffic more than it asked for, since its easy cells cannot get less.
 - The recent traffic as a whole meets the target, with a margin for sampling error.
 - So does each family that the index was calibrated on, even if no such query has come yet. That
   protects a minority of hard queries that share their cells with easy ones.
@@ -97,6 +98,7 @@ def choose_policy(
     families: NDArray[np.uint8],
     live: Evidence,
     traffic: Doubles,
+    is_crowded: Mask,
     seconds: Doubles,
     target: float,
     is_like_rows: bool,
@@ -124,6 +126,8 @@ def choose_policy(
     for witness in (checked, Totals.of(live.take(ages(live.cells) < _LATEST))):
         doubt = _REFUTED * standard_error(floor, np.maximum(witness.counts, 1))
         allowed &= witness.means >= (floor - doubt)[:, None]
+    surely = _above(target, standard_error(target, np.maximum(checked.counts, _ENOUGH)))
+    allowed[is_crowded] &= (checked.means >= surely[:, None])[is_crowded]
     allowed[is_alone] = False
     recall[:, -1], allowed[:, -1] = 1, True
     # A guess from the cells around is allowed only for a tiny share of the traffic.
@@ -163,11 +167,11 @@ def standard_error(recall: float, queries: Any) -> Any:
 def _goal(shares: Doubles, support: Doubles, target: float) -> float:
     """The recall to ask of a mix of cells, each known from `support` queries."""
     effective_size = 1 / (np.square(shares) / support).sum()
-    return _above(target, _MARGIN * standard_error(target, effective_size))
+    return float(_above(target, _MARGIN * standard_error(target, effective_size)))
 
 
-def _above(target: float, margin: float) -> float:
-    return min(target + margin, 1 - (1 - target) / 10)
+def _above(target: float, margin: Any) -> Any:
+    return np.minimum(target + margin, 1 - (1 - target) / 10)
 
 
 def _raised(levels: Ints, allowed: Mask, costs: Doubles, terms: Doubles, goals: Any) -> Ints:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin_server import workers
-from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import Family
 from nearkin_server.index.top_k import Found
@@ -29,10 +29,11 @@ _UNLIKE_ROWS: set[Call] = {"source", "recommend"}
 # Traffic starts as this many held-out rows, and is forgotten by halves past the second number.
 _FIRST_TRAFFIC = 16
 _RECENT_TRAFFIC = 4096
-_REVIEW_EVERY = 32
-# In a batch this large, a crowded cell is checked on this many queries before it is answered.
-_LARGE_BATCH = 256
-_BATCH_SAMPLE = 32
+_REVIEW_EVERY = 64
+# A cell is crowded when it has this many times its usual share of the traffic, and a few queries
+# more than chance would bring. It is then checked on this many before the rest are answered.
+_CROWDING = 2.5
+_CROWDED_SAMPLE = 32
 _CHECK_SAMPLE = 64
 # Each group that waits for a check keeps its mask in memory.
 _WAITING_GROUPS = 16
@@ -99,8 +100,12 @@ class Router:
         self.last_checked = -math.inf
         #: Answered queries that wait for a check, by their mask and their k.
         self.waiting: dict[tuple[Allowed, int], list[Searched]] = {}
-        self._held_out = plan.shares(Family.HELD_OUT)
-        self._traffic = _FIRST_TRAFFIC * self._held_out
+        self._traffic = _FIRST_TRAFFIC * plan.shares(Family.HELD_OUT)
+        # The queries of `recommend` are made just as those of the calibration were.
+        expected = (
+            set(Family) - {Family.REMEMBERED} if kind.call == "recommend" else {Family.HELD_OUT}
+        )
+        self._usual_shares = np.max([plan.shares(family) for family in expected], axis=0)
         self._unreviewed = 0
         self._live = _Live(plan.calibration.take(slice(0)), np.empty(0, np.float16))
         self._live_counts = np.zeros(CELLS, np.int64)
@@ -120,37 +125,37 @@ class Router:
 
     def count_lone(self, cell: int) -> int | None:
         """Count a lone query and give its level, or None if it may have to be checked."""
-        policy = self.policy
-        if self._quota[cell] or policy.patience[cell] < np.inf:
+        if self._quota[cell] or self._traffic[cell] + 1 > self._patience[cell]:
             return None
         self._traffic[cell] += 1
         self._unreviewed += 1
         if self._unreviewed >= _REVIEW_EVERY:
             self.review()
-        return int(policy.levels[cell])
+        return int(self.policy.levels[cell])
 
     def count(self, cells: Ints) -> Ints:
         """Count queries, and return the positions of those to check before any is answered."""
         counts = np.bincount(cells, minlength=CELLS)
         self._traffic += counts
         self._unreviewed += len(cells)
-        lacking = (counts > 0) & (self._traffic > self.policy.patience)
-        if len(cells) < _LARGE_BATCH:
-            return _some_of_each(cells, lacking * 4 * LEAST_OWN) if lacking.any() else cells[:0]
-        is_crowded = counts > np.maximum(2 * len(cells) * self._held_out, _BATCH_SAMPLE)
-        wanted = np.where(is_crowded, _BATCH_SAMPLE - self._live_counts, 0)
-        return _some_of_each(cells, np.maximum(wanted, lacking * 4 * LEAST_OWN))
+        self._patience = self._current_patience()
+        lacking = (counts > 0) & (self._traffic > self._patience)
+        if not lacking.any():
+            return cells[:0]
+        wanted = np.maximum(_CROWDED_SAMPLE - self._live_counts, 1)
+        return _some_of_each(cells, np.where(lacking, wanted, 0))
 
     def review(self) -> None:
         """Choose the policy again if the traffic has moved to cells that it serves too poorly."""
         if self._unreviewed < _REVIEW_EVERY:
             return
-        total = self._traffic.sum()
-        if not self.policy.serves(self._traffic, self.plan.demand.recall):
+        is_newly_crowded = (self._traffic > self._crowding_limits()) & ~self._is_crowded
+        if is_newly_crowded.any() or not self.policy.serves(self._traffic, self.plan.demand.recall):
             self._choose_policy()
         self._unreviewed, self.last_used = 0, time.monotonic()
-        if total > _RECENT_TRAFFIC:
+        if (total := self._traffic.sum()) > _RECENT_TRAFFIC:
             self._traffic *= _RECENT_TRAFFIC / 2 / total
+        self._patience = self._current_patience()
 
     def offer(self, searched: Searched, allowed: Allowed) -> None:
         """Keep a few answered queries from each cell, for a later check."""
@@ -224,8 +229,18 @@ class Router:
 
     def _choose_policy(self) -> None:
         workers.leave_event_loop()
-        is_like_rows = self.kind.call not in _UNLIKE_ROWS
-        self.policy = self.plan.policy(self._live.evidence, self._traffic.copy(), is_like_rows)
+        traffic, is_like_rows = self._traffic.copy(), self.kind.call not in _UNLIKE_ROWS
+        self._is_crowded: Mask = traffic > self._crowding_limits()
+        self.policy = self.plan.policy(self._live.evidence, traffic, self._is_crowded, is_like_rows)
+        self._patience = self._current_patience()
+
+    def _crowding_limits(self) -> Doubles:
+        return np.asarray(LEAST_OWN + _CROWDING * self._traffic.sum() * self._usual_shares)
+
+    def _current_patience(self) -> Doubles:
+        """For each cell, the recent traffic above which its queries are checked at once."""
+        limits = np.where(self._live_counts < _CROWDED_SAMPLE, self._crowding_limits(), np.inf)
+        return np.minimum(limits, self.policy.patience)
 
     def _full_quota(self) -> Ints:
         # Every cell that has queries is checked, however small a share of the traffic it has.
