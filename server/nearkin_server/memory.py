@@ -1,6 +1,7 @@
 """The memory that a server allows itself."""
 
 import ctypes
+import math
 import os
 import sys
 import threading
@@ -26,6 +27,7 @@ _COPIES_OF_A_READ = 4
 _SMALL_READ_BYTES = 8 << 20
 # Freed memory is given back before a refusal, but no more often than this.
 _RELEASE_SECONDS = 0.5
+_READING_SECONDS = 0.02
 
 
 def system_limit(root: Path = Path("/")) -> int:
@@ -76,6 +78,8 @@ class MemoryBudget:
         self.limit = limit or int(_SHARE_OF_LIMIT * system_limit())
         self._process = psutil.Process()
         self._next_release = 0.0
+        #: The memory in use when a write last read it, and what writes have been granted since.
+        self._estimate, self._read_at = 0, -math.inf
         #: The bytes that each running read will take.
         self._reads = weakref.WeakKeyDictionary[Reservation, int]()
         self._reserving = threading.Lock()
@@ -91,13 +95,18 @@ class MemoryBudget:
         return max(self.limit - self.used(), 0)
 
     def admit(self, write_bytes: int) -> None:
-        needed = _COPIES_OF_A_WRITE * write_bytes
-        used = max(self._used_before(needed), self._elsewhere())
+        """Refuse a write that there is no room for."""
+        needed, now = _COPIES_OF_A_WRITE * write_bytes, time.monotonic()
+        # Asking the kernel takes a good part of a small write's time, so one reading serves many.
+        if now > self._read_at + _READING_SECONDS or self._estimate + needed > self.limit:
+            self._estimate, self._read_at = self._used_before(needed), now
+        used = max(self._estimate, self._elsewhere())
         if used + needed > self.limit:
             raise ResourceExhausted(
                 f"the write would exceed the memory budget: {used >> 20:,} of "
                 f"{self.limit >> 20:,} MiB are in use; delete rows or raise --memory"
             )
+        self._estimate += needed
 
     def reserve(self, reservation: "Reservation", read_bytes: int) -> None:
         needed = _COPIES_OF_A_READ * read_bytes

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from contextlib import suppress
 from dataclasses import replace
+from functools import partialmethod
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,13 +29,14 @@ ROWS = 3000
 @pytest.fixture
 def text_read(monkeypatch):
     """The size of each piece of text that has been taken out of a stored column."""
-    sizes, take = [], Layer.take
+    sizes = []
 
-    def counted(layer, places):
+    def counted(layer, take, places):
         sizes.append(int(layer.text_bytes(places).sum()))
         return take(layer, places)
 
-    monkeypatch.setattr(Layer, "take", counted)
+    for kind in (Layer, *Layer.__subclasses__()):
+        monkeypatch.setattr(kind, "take", partialmethod(counted, kind.take))
     return sizes
 
 

@@ -1,5 +1,7 @@
 """A small write costs what it changes."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,8 +9,12 @@ import pytest
 import nearkin
 from nearkin import col
 from nearkin.core.columns import as_column, cast_column
+from nearkin.core.schema import Batch, Schema, Settings
+from nearkin.core.vectors import Matrix
 from nearkin_server.segment.column_files import ColumnFiles
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.live import LiveRows
+from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.records import SegmentRecord
 
@@ -101,3 +107,83 @@ def test_a_wide_collection_keeps_few_files_and_little_that_is_outdated(tmp_path)
             columns = [n for file, n in sizes(tmp_path).items() if file.name.endswith("columns")]
             assert len(columns) <= 6
             assert sum(columns) < 2.1 * len(fields) * size * 8
+
+
+def cells_of(snapshot, ids):
+    _, rows = snapshot.get(as_column(ids, "ids"), ["id", *VALUES], vectors=True)
+    cells = zip(*(column.to_array().tolist() for column in rows.columns.values()), strict=True)
+    return {
+        id: [*rest, *vector]
+        for (id, *rest), vector in zip(cells, rows.matrix.values.tolist(), strict=True)
+    }
+
+
+@pytest.mark.parametrize("name", [int, str])
+def test_every_version_of_a_tail_keeps_its_rows(tmp_path, rng, name):
+    """Versions share their arrays. The last is also read from its files, with its dead rows."""
+    ids, model, versions = list(map(name, range(40))), {}, []
+    with nearkin.open(tmp_path) as db:
+        shop = db.create_collection("shop", 1)
+        [collection] = db._transport.engine.resolve("shop")
+        for step in range(1, 200):
+            some = [ids[n] for n in rng.choice(40, rng.integers(1, 4), replace=False)]
+            field = rng.choice(list(VALUES)).item()
+            value = None if step % 5 == 0 else VALUES[field](step)
+            metadata, place = {field: [value] * len(some)}, list(VALUES).index(field)
+            if step % 11 == 0:
+                shop.delete(some)
+                model = {id: row for id, row in model.items() if id not in some}
+                continue
+            if step % 7 == 0:
+                shop.update(some, metadata=metadata, missing="skip")
+            else:
+                shop.upsert(some, [[step]] * len(some), metadata=metadata)
+                model = model | {id: [*model.get(id, [None] * 6)[:5], step] for id in some}
+            for id in model.keys() & some:
+                model = model | {id: [*model[id][:place], value, *model[id][place + 1 :]]}
+            versions.append((collection.reader(), model))
+        for snapshot, expected in versions:
+            assert cells_of(snapshot, ids) == expected
+            assert cells_of(snapshot, ids[:1]).get(ids[0]) == expected.get(ids[0])
+        vectors = [snapshot.segments[-1].data.vectors for snapshot, _ in versions]
+        assert sum(not np.shares_memory(*pair) for pair in pairwise(vectors)) < 10
+    with nearkin.open(tmp_path) as db:
+        snapshot = db._transport.engine.resolve("shop")[0].reader()
+        assert cells_of(snapshot, ids) == model
+        assert {id: row for one in ids for id, row in cells_of(snapshot, [one]).items()} == model
+
+
+def test_deletions_from_a_large_mask_wait_until_it_is_read(rng):
+    size = 100_000
+    live, model, versions = LiveRows(size), np.ones(size, bool), []
+    for rows in np.array_split(rng.choice(size, 900, replace=False), 300):
+        live, model = live.without(rows, may_defer=True), model.copy()
+        model[rows] = False
+        asked = np.r_[rows, rng.integers(size, size=5), -1]
+        assert live.only_live(asked).tolist() == np.where(model[asked], asked, -1).tolist()
+        assert live.count == model.sum()
+        versions.append((live, model))
+    assert sum("mask" in vars(live) for live, _ in versions) <= 4
+    assert all(np.array_equal(live.mask, model) for live, model in versions)
+
+
+@pytest.mark.parametrize("size", [1, 64, 65])
+def test_an_entry_is_decoded_as_it_was_in_either_encoding(size):
+    numbers = range(size)
+    columns = {
+        type: [None if n % 4 == 3 else make(n) for n in numbers] for type, make in VALUES.items()
+    }
+    columns |= {"id": [2**63 - 1 - n for n in numbers], "none": [None] * size}
+    columns |= {"line\nbreak": ["\n\0\u2028"] * size, "tiny": [5e-324] * size}
+    vectors = np.frombuffer(b"\n" * 8 * size, np.float32).reshape(size, 2)
+    batch = Batch(
+        {name: as_column(cells, name) for name, cells in columns.items()}, Matrix(vectors)
+    )
+    entry = Entry("put", batch, CollectionState(Schema(Settings(2), {"a\n": "int"}), position=3))
+    decoded = Entry.decode(bytes(entry.encode()))
+    assert (decoded.action, decoded.state) == (entry.action, entry.state)
+    assert np.array_equal(decoded.batch.matrix.values, vectors)
+    assert {name: own.to_array().tolist() for name, own in decoded.batch.columns.items()} == columns
+    assert [own.type for own in decoded.batch.columns.values()] == [
+        own.type for own in batch.columns.values()
+    ]

@@ -59,9 +59,8 @@ class Upsert(Write):
             raise InvalidArgument("upsert needs ids and vectors")
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
-        schema, rows = _admitted(state.schema, self.batch)
-        rows = last_of_each(rows)
-        return Checked(_entry("put", rows, state, schema), rows.size)
+        entry = _put(self.batch, state)
+        return Checked(entry, entry.batch.size if entry else 0)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return False
@@ -90,8 +89,8 @@ class Add(Write):
         ):
             first += int(np.flatnonzero(taken)[-1]) + 1
         columns = {ID: self.ids_from(first), **self.batch.columns}
-        schema, rows = _admitted(state.schema, Batch(columns, self.batch.matrix))
-        return Checked(_entry("put", rows, state, schema, first + rows.size), first)
+        entry = _put(Batch(columns, self.batch.matrix), state, first + self.batch.size)
+        return Checked(entry, first)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return self._may_be_taken(state.next_id)
@@ -114,10 +113,10 @@ class Update(Write):
             raise InvalidArgument("update needs labels or metadata; to clear a cell, pass [None]")
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
-        schema, rows = _admitted(state.schema, self.batch)
-        exists, _ = fetch(reader, rows.columns[ID], [], self.skips_missing)
-        rows = last_of_each(rows.take(exists))
-        return Checked(_entry("update", rows, state, schema), rows.size)
+        limits.check("the number of rows", self.batch.size, limits.ROWS)
+        schema, columns = state.schema.admit(self.batch)
+        exists, _ = fetch(reader, columns[ID], [], self.skips_missing)
+        return _change("update", last_of_each(Batch(columns).take(exists)), state, schema)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return _names_any(self.batch.columns[ID], ids)
@@ -142,7 +141,7 @@ class Delete(Write):
             doomed = matches if doomed is None else matches.take(index_in(matches, doomed) >= 0)
         assert doomed is not None
         rows = last_of_each(fetch(reader, doomed, [ID], skip=True)[1])
-        return Checked(_entry("delete", rows, state, state.schema), rows.size)
+        return _change("delete", rows, state, state.schema)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return self.ids is None or self.where is not None or _names_any(self.ids, ids)
@@ -163,18 +162,22 @@ class Restore(Write):
             raise InvalidArgument("restored rows need ids, vectors and integer stamps")
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
-        schema, rows = _admitted(state.schema, self.batch)
-        columns = {**rows.columns, SEQ: self.seqs, CREATED_SEQ: self.created_seqs}
-        rows = Batch(columns, rows.matrix).check_sizes()
+        numbers = {SEQ: self.seqs, CREATED_SEQ: self.created_seqs}
+        Batch({**self.batch.columns, **numbers}, self.batch.matrix).check_sizes()
         first, last = self.created_seqs.values, self.seqs.values
         in_order = (first[:-1] < first[1:]).all() and (first >= 0).all() and (first <= last).all()
         if (
-            not (in_order and rows.size)
+            not (in_order and self.batch.size)
             or last.max() >> PLACE_BITS > state.position
             or reader.scan(CREATED_SEQ, int(first[0]) - 1, 1, SearchParams(), [ID]).size
         ):
             raise InvalidArgument("the stamps of the restored rows are out of order")
-        return Checked(_entry("put", last_of_each(rows.take(last.argsort())), state, schema), True)
+        order = last.argsort()
+        entry = _put(self.batch.take(order), state)
+        if entry is None or entry.batch.size < self.batch.size:
+            raise InvalidArgument("an id comes twice among the restored rows")
+        columns = {**entry.batch.columns, **Batch(numbers).take(order).columns}
+        return Checked(entry._replace(batch=Batch(columns, entry.batch.matrix)), True)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return True
@@ -211,23 +214,28 @@ def _names_any(column: Column, ids: Set[Any]) -> bool:
     return column.type in ("int", "string") and not ids.isdisjoint(column.values.tolist())
 
 
-def _admitted(schema: Schema, batch: Batch) -> tuple[Schema, Batch]:
-    """The schema after a write, and the write's rows as they are stored."""
+def _put(batch: Batch, state: CollectionState, least_next_id: int = 0) -> Entry | None:
+    """Check rows that have ids and vectors, and make the entry that writes them."""
+    assert batch.matrix
     limits.check("the number of rows", batch.size, limits.ROWS)
-    matrix = batch.matrix and Matrix(schema.points(batch.matrix, "vectors").vectors)
-    schema, columns = schema.admit(batch)
-    return schema, Batch(columns, matrix)
-
-
-def _entry(
-    action: Action, rows: Batch, state: CollectionState, schema: Schema, least_next_id: int = 0
-) -> Entry | None:
+    points = state.schema.points(batch.matrix, "vectors")
+    schema, columns = state.schema.admit(batch)
+    rows = last_of_each(Batch(columns, Matrix(points.vectors)))
     if not rows.size:
         return None
     ids, next_id = rows.columns[ID], max(state.next_id, least_next_id)
-    if action == "put" and ids.type == "int":
-        highest = int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS))
+    if ids.type == "int":
+        highest = ids.values.item(ids.values.argmax())
+        if highest >= _FOLLOWED_IDS:
+            highest = int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS))
         next_id = max(next_id, highest + 1)
     changes = state.changes + rows.size
     after = CollectionState(schema, state.position + 1, next_id, changes, state.votes)
-    return Entry(action, rows, after)
+    return Entry("put", rows, after, points if rows.size == batch.size else None)
+
+
+def _change(action: Action, rows: Batch, state: CollectionState, schema: Schema) -> Checked:
+    """An update or a delete of rows that exist."""
+    changes = state.changes + rows.size
+    after = CollectionState(schema, state.position + 1, state.next_id, changes, state.votes)
+    return Checked(Entry(action, rows, after) if rows.size else None, rows.size)

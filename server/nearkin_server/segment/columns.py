@@ -48,7 +48,7 @@ class Layer:
         if self.type == "null":
             return nulls(len(places))
         if not self.is_text:
-            return self._numbers.take(places)
+            return self.numbers.take(places)
         return from_arrow(self.array.take(places))
 
     def text_bytes(self, places: Ints) -> Ints:
@@ -67,11 +67,14 @@ class Layer:
     def move_to(self, mapped: "Layer") -> None:
         """Use an equal layer in a mapped file from now on, and so give up the memory."""
         self.array, self.rows = mapped.array, mapped.rows
-        self.__dict__.pop("_numbers", None)
+        self.__dict__.pop("numbers", None)
 
     @cached_property
-    def _numbers(self) -> Column:
-        # NumPy takes a few rows many times faster than Arrow. Without nulls this is a view.
+    def numbers(self) -> Column:
+        """The cells in NumPy, which takes a few rows many times faster than Arrow.
+
+        It is a view, unless there are nulls.
+        """
         if self.size > _SMALL_LAYER_BYTES and (self.type == "bool" or not self.is_full):
             workers.leave_event_loop()
         return from_arrow(self.array)

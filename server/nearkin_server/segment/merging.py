@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from nearkin.core.vectors import Floats
-from nearkin_server.index.allowed import Allowed
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.column_types import COLUMN_TYPES
@@ -60,13 +60,6 @@ class Merge:
             vectors, Vectors(points, lengths, parts_data[0].points.metric.name), keys
         )
 
-    def in_memory(self) -> Segment:
-        parts_data = [segment.data for segment in self.sources]
-        vectors = points = np.concatenate(list(self.blocks([data.vectors for data in parts_data])))
-        if parts_data[0].points.values is not parts_data[0].vectors:
-            points = np.concatenate(list(self.blocks([data.points.values for data in parts_data])))
-        return self.segment(self.data(vectors, points), self.sources)
-
     def segment(self, data: SegmentData, current: Sequence[Segment]) -> Segment:
         """The merged segment, with every change that its sources have in `current`."""
         latest = {segment.data: segment for segment in current}
@@ -77,7 +70,7 @@ class Merge:
             mask = version.live.mask if version else None
             live.append(np.full(source.data.size, bool(version)) if mask is None else mask)
         columns = self._columns([version.columns for version in versions])
-        return Segment.of(data, columns, Allowed(self.size, self._ordered(live)))
+        return Segment.of(data, columns, LiveRows(self.size, self._ordered(live)))
 
     def _stacked(self, arrays: Sequence[Any]) -> Any:
         return np.concatenate([array[rows] for array, rows in zip(arrays, self._rows, strict=True)])

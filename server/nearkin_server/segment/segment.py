@@ -1,6 +1,7 @@
 """Immutable runs of rows, in the order in which they were written."""
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.core.columns import ID, Column, ColumnType, nulls
+from nearkin.core.columns import ID, Column, ColumnType, nulls, objects
 from nearkin.core.vectors import Floats
 from nearkin_server import workers
 from nearkin_server.arrays import Ints, Mask
@@ -18,6 +19,7 @@ from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import StoredColumn, scrambled, sorted_distinct
 from nearkin_server.segment.filters import Condition
+from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.system_columns import (
     CREATED_SEQ,
     SAMPLE_KEY,
@@ -30,6 +32,8 @@ from nearkin_server.storage.files import File
 from nearkin_server.storage.records import Indexing
 
 _MASKS_KEPT = 32
+# After a search, writes expect more of them for so long.
+_SEARCHED_SECONDS = 1
 _HASH_BLOCK = 4096
 _SMALL_ROWS = 4096
 _SMALL_BYTES = 4 << 20
@@ -48,7 +52,7 @@ class SegmentData:
         #: The columns `ID`, `SEQ` and `CREATED_SEQ`.
         self.keys = keys
         self.size = len(vectors)
-        self.stamps: Ints = np.asarray(keys[SEQ].array)
+        self.stamps: Ints = keys[SEQ].layers[0].numbers.values
         #: The files that it has so far, by their role.
         self.files: dict[str, File] = {}
         self.is_mapped = False
@@ -61,7 +65,7 @@ class SegmentData:
         return slots(_MASKS_KEPT)
 
     def find(self, ids: Column) -> Ints:
-        """The row of each id, live or not, or -1."""
+        """The last row of each id, live or not, or -1. No earlier one can be live."""
         keys, rows = self._sorted_keys
         wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
         places = keys.searchsorted(wanted)
@@ -76,6 +80,17 @@ class SegmentData:
             pending = pending[keys[places[pending]] == wanted[pending]]
             found[pending] = rows[places[pending]]
         return found
+
+    def row_of(self, id: int | str) -> int:
+        """As `find` for one id, in a fraction of the time."""
+        keys, rows = self._sorted_keys
+        key = id if isinstance(id, int) else hash(id)
+        place = keys.searchsorted(key)
+        if place == len(keys) or keys.item(place) != key:
+            return -1
+        if isinstance(id, int):
+            return int(rows.item(place))
+        return int(SegmentData.find(self, Column("string", objects([id])))[0])
 
     def prepare(self) -> None:
         """Do now what the first lookup by id would have to."""
@@ -96,7 +111,10 @@ class SegmentData:
                 [_hashes(ids.array.slice(s, _HASH_BLOCK).to_pylist()) for s in starts]
             )
         rows = keys.argsort()
-        return keys[rows], rows
+        ordered = keys[rows]
+        if (ordered[1:] == ordered[:-1]).any():  # A tail has a row for each write of an id.
+            rows = np.lexsort((-np.arange(self.size), keys))
+        return ordered, rows
 
 
 def _hashes(texts: list[str]) -> Ints:
@@ -113,16 +131,16 @@ class Segment:
     data: SegmentData
     #: A column that is not here has no value in any row.
     columns: Mapping[str, StoredColumn]
-    live: Allowed
+    live: LiveRows
     searcher: Searcher
     indexing: Indexing | None = None
     _distinct: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
-        cls, data: SegmentData, columns: Mapping[str, StoredColumn], live: Allowed | None = None
+        cls, data: SegmentData, columns: Mapping[str, StoredColumn], live: LiveRows | None = None
     ) -> "Segment":
-        return cls(data, columns, live or Allowed(data.size), Searcher.plain(data.points))
+        return cls(data, columns, live or LiveRows(data.size), Searcher.plain(data.points))
 
     @cached_property
     def is_small(self) -> bool:
@@ -169,8 +187,7 @@ class Segment:
 
     def find(self, ids: Column) -> Ints:
         """The live row of each id, or -1."""
-        rows, live = self.data.find(ids), self.live.mask
-        return rows if live is None else np.where(live.take(rows), rows, -1)
+        return self.live.only_live(self.data.find(ids))
 
     def allowed(self, condition: Condition | None, having: str | None) -> Allowed:
         """The live rows that meet a condition and have a value in a column."""
@@ -226,9 +243,11 @@ class Segment:
         return self._distinct[name]
 
     def without(self, rows: Ints) -> "Segment":
-        live = np.ones(self.data.size, bool) if self.live.mask is None else self.live.mask.copy()
-        live[rows] = False
-        return replace(self, live=Allowed(self.data.size, live))
+        """A version in which these distinct live rows are deleted."""
+        # While searches come, the write copies the mask, or the next search would have to.
+        is_searched = time.monotonic() < self.data.last_search + _SEARCHED_SECONDS
+        live = self.live.without(rows, may_defer=not is_searched)
+        return Segment(self.data, self.columns, live, self.searcher, self.indexing)
 
     def changed(self, rows: Ints, columns: Mapping[str, Column]) -> "Segment":
         cells = {

@@ -5,6 +5,7 @@ from itertools import chain
 
 from nearkin.core import limits
 from nearkin.core.columns import Column, ColumnType
+from nearkin.core.schema import Batch
 from nearkin.errors import ResourceExhausted
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
@@ -27,6 +28,10 @@ def bytes_in(columns: Mapping[str, Column]) -> int:
                 size += CELL_BYTES * len(texts)
             size += sum(map(len, map(str.encode, texts)))
     return size
+
+
+def batch_bytes(batch: Batch) -> int:
+    return bytes_in(batch.columns) + (batch.matrix.values.nbytes if batch.matrix else 0)
 
 
 def check_reply(size: int, shards: int = 1) -> None:

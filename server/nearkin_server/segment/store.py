@@ -15,9 +15,9 @@ from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin.errors import DataLoss
 from nearkin_server.index import build
-from nearkin_server.index.allowed import Allowed
 from nearkin_server.segment.column_files import ColumnFiles
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.space.vectors import Vectors
@@ -43,7 +43,7 @@ class SegmentStore:
         self._settings = settings
         self._columns = ColumnFiles(files)
         #: The file of each stored mask of live rows, by the identity of the mask.
-        self._live_files: dict[Allowed, File] = {}
+        self._live_files: dict[LiveRows, File] = {}
         self._in_use: set[str] = set()
         self._lock = threading.Lock()
 
@@ -80,7 +80,7 @@ class SegmentStore:
 
     def save(self, segments: Sequence[Segment], prefix: str) -> list[SegmentRecord]:
         """Write what has no file yet, and return the segments' records for a manifest."""
-        live_files: dict[Allowed, File] = {}
+        live_files: dict[LiveRows, File] = {}
         records = []
         for number, segment in enumerate(segments):
             name, data, live = f"{prefix}{number}-", segment.data, segment.live
@@ -125,7 +125,7 @@ class SegmentStore:
         live = None
         if record.live:
             bits = np.frombuffer(self.files.read(record.live), np.uint8)
-            live = Allowed(data.size, np.unpackbits(bits, count=data.size).view(bool))
+            live = LiveRows(data.size, np.unpackbits(bits, count=data.size).view(bool))
             self._live_files = self._live_files | {live: record.live}
         data.files, data.is_mapped = files, True
         segment = Segment.of(data, columns, live)

@@ -5,12 +5,13 @@ from collections.abc import Container
 import numpy as np
 
 from nearkin.core.columns import ID, Column, concatenate, nulls
-from nearkin.core.schema import Batch, Schema
+from nearkin.core.schema import Batch, MetricName, Points
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
-from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.sizes import bytes_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
+from nearkin_server.segment.tail import appended
 from nearkin_server.shard.reading import Places
 from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.space.vectors import Vectors
@@ -22,12 +23,12 @@ _TAIL_BYTES = 2 << 20
 
 
 def is_tail_sized(segment: Segment) -> bool:
-    """Whether it is small enough to be copied by every write that joins it."""
+    """Whether it is small enough for more rows to join it, if it is the last."""
     data = segment.data
     if segment.indexing or data.size >= TAIL_ROWS:
         return False
-    columns = (data.keys[ID], *segment.columns.values())
-    return data.vectors.nbytes + sum(cells.nbytes for cells in columns) < _TAIL_BYTES
+    size = data.vectors.nbytes + data.keys[ID].nbytes
+    return size + sum([column.nbytes for column in segment.columns.values()]) < _TAIL_BYTES
 
 
 def numbered(entry: Entry) -> Batch:
@@ -35,8 +36,9 @@ def numbered(entry: Entry) -> Batch:
     batch = entry.batch
     if entry.action != "put" or SEQ in batch.columns:
         return batch
-    stamps = Column("int", np.arange(batch.size) + (entry.state.position << PLACE_BITS))
-    return batch._replace(columns={**batch.columns, SEQ: stamps})
+    first = entry.state.position << PLACE_BITS
+    seqs = Column("int", np.arange(first, first + batch.size))
+    return Batch({**batch.columns, SEQ: seqs}, batch.matrix)
 
 
 def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> Snapshot:
@@ -44,54 +46,66 @@ def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> 
     batch = numbered(entry)
     found, places = snapshot.locate(batch.columns[ID])
     segments = list(snapshot.segments)
-    owners = np.broadcast_to(places.segments, len(places.rows))
-    for number in np.unique(owners):
-        own = owners == number
-        if entry.action == "update":
-            cells = batch.take(np.flatnonzero(found)[own]).columns
-            changes = {name: column for name, column in cells.items() if name != ID}
-            segments[number] = segments[number].changed(places.rows[own], changes)
-        else:
-            segments[number] = segments[number].without(places.rows[own])
-    segments = [segment for segment in segments if segment.live.count]
-
+    if len(places.rows):
+        for number, rows in places.by_segment()[0]:
+            if entry.action == "update":
+                is_own = np.broadcast_to(places.segments == number, len(places.rows))
+                cells = batch.take(np.flatnonzero(found)[is_own]).columns
+                changes = {name: column for name, column in cells.items() if name != ID}
+                segments[number] = segments[number].changed(rows, changes)
+            else:
+                segments[number] = segments[number].without(rows)
+        segments = [segment for segment in segments if segment.live.count]
     if entry.action == "put" and batch.size:
-        new = _segment(entry.state.schema, batch, _inherited(snapshot, batch, found, places))
-        tail = segments[-1] if segments and is_tail_sized(segments[-1]) else None
-        if not is_tail_sized(new):
-            segments.insert(len(segments) - bool(tail), new)
-        elif tail and tail.data not in claimed:
-            segments[-1] = Merge([tail, new]).in_memory()
-        else:
-            segments.append(new)
+        assert batch.matrix
+        schema = entry.state.schema
+        columns = {**_inherited(snapshot, batch, found, places), **batch.columns}
+        columns = {name: column for name, column in columns.items() if column.type != "null"}
+        points = entry.points or schema.points(batch.matrix, "vectors")
+        _add(segments, points, columns, schema.settings.metric, claimed)
     return Snapshot(entry.state, segments)
+
+
+def _add(
+    segments: list[Segment],
+    points: Points,
+    columns: dict[str, Column],
+    metric: MetricName,
+    claimed: Container[SegmentData],
+) -> None:
+    """Put new rows into the tail, or into a segment of their own. A tail stays the last."""
+    tail = segments[-1] if segments and is_tail_sized(segments[-1]) else None
+    vectors = points.vectors
+    if len(vectors) >= TAIL_ROWS or vectors.nbytes + bytes_in(columns) >= _TAIL_BYTES:
+        segments.insert(len(segments) - bool(tail), _segment(points, columns, metric))
+    # Only restored rows can be older than the tail's, and a segment must keep its rows in order.
+    elif tail and tail.data not in claimed and tail.data.stamps[-1] < columns[SEQ].values[0]:
+        segments[-1] = appended(tail, points, columns, metric)
+    else:
+        segments.append(appended(None, points, columns, metric))
 
 
 def _inherited(snapshot: Snapshot, batch: Batch, found: Mask, places: Places) -> dict[str, Column]:
     """The columns that a write does not name: what its rows had before, if they existed."""
     fresh = {CREATED_SEQ: batch.columns.get(CREATED_SEQ) or batch.columns[SEQ]}
-    if not found.any():
+    if not len(places.rows):
         return fresh
     names = [
         name for name in (*snapshot.state.schema.types, CREATED_SEQ) if name not in batch.columns
     ]
+    earlier = snapshot.columns(places, names)
+    if len(places.rows) == batch.size:
+        return earlier
     picks = np.arange(batch.size)
     picks[found] = batch.size + np.arange(len(places.rows))
     return {
         name: concatenate([fresh.get(name) or nulls(batch.size, old.type), old]).take(picks)
-        for name, old in snapshot.columns(places, names).items()
+        for name, old in earlier.items()
     }
 
 
-def _segment(schema: Schema, batch: Batch, inherited: dict[str, Column]) -> Segment:
-    assert batch.matrix
-    vectors, values, lengths = schema.points(batch.matrix, "vectors")
-    cells = {
-        name: StoredColumn.of(to_arrow(column))
-        for name, column in (inherited | dict(batch.columns)).items()
-        if column.type != "null"
-    }
-    keys = {name: cells.pop(name) for name in (ID, SEQ, CREATED_SEQ)}
-    return Segment.of(
-        SegmentData(vectors, Vectors(values, lengths, schema.settings.metric), keys), cells
-    )
+def _segment(points: Points, columns: dict[str, Column], metric: MetricName) -> Segment:
+    stored = {name: StoredColumn.of(to_arrow(column)) for name, column in columns.items()}
+    keys = {name: stored.pop(name) for name in (ID, SEQ, CREATED_SEQ)}
+    data = SegmentData(points.vectors, Vectors(points.values, points.lengths, metric), keys)
+    return Segment.of(data, stored)

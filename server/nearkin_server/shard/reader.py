@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from nearkin.errors import DataLoss
 from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.segment.store import SegmentStore
 from nearkin_server.shard.apply import apply
 from nearkin_server.shard.history import History
@@ -16,7 +17,7 @@ from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log, Manifest, Trimmed
 
-# What an entry takes in the database beside its rows, at a guess.
+# An entry counts for this much beside its rows, so that a start has few small ones to replay.
 _ENTRY_BYTES = 16_384
 # The version of the empty manifest that a reader starts from, whose snapshot no read may get.
 _UNLOADED = -1
@@ -66,7 +67,7 @@ class ShardReader:
                     self._history.add(before, after)
                 self.snapshot = after
                 self.last_write = time.monotonic()
-                self.logged_bytes += _ENTRY_BYTES + int(own.batch.row_bytes().sum())
+                self.logged_bytes += _ENTRY_BYTES + batch_bytes(own.batch)
 
     def catch_up(self, position: int) -> None:
         """Come up to a position that the log has reached."""

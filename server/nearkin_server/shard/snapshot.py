@@ -98,6 +98,8 @@ class Snapshot:
 
     def locate(self, ids: Column) -> tuple[Mask, Places]:
         """Which of the ids are live, and where those are."""
+        if ids.size == 1:
+            return self._locate_one(ids.values.item())
         if len(self.segments) == 1 and ids.size:
             rows = self.segments[0].find(ids)
             found = rows >= 0
@@ -109,6 +111,13 @@ class Snapshot:
             np.maximum(rows, own, out=rows)
         found = rows >= 0
         return found, Places(segments[found], rows[found])
+
+    def _locate_one(self, id: int | str) -> tuple[Mask, Places]:
+        for number, segment in enumerate(self.segments):
+            row = segment.data.row_of(id)
+            if row >= 0 and segment.live.has(row):
+                return np.array([True]), Places(number, np.array([row]))
+        return np.array([False]), Places(0, np.empty(0, np.int64))
 
     def columns(self, places: Places, names: Sequence[str]) -> dict[str, Column]:
         """Read columns, however large. Applying a write relies on that."""

@@ -9,14 +9,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from nearkin.core.schema import Batch, Schema, Settings
+from nearkin.core.schema import Batch, Points, Schema, Settings
 from nearkin.core.vectors import Matrix
 from nearkin.scale import Scale
+from nearkin_server.lazy import cached_property
 from nearkin_server.storage import arrow
 
 Action = Literal["put", "update", "delete"]
 
-_VECTORS = ""  # no field can have this name
+_VECTORS = ""  # No field can have this name.
+# Up to this many rows, making an Arrow stream takes longer than all the rest of their encoding.
+_FEW_ROWS = 64
 
 
 class DefaultVote(NamedTuple):
@@ -40,6 +43,11 @@ class CollectionState:
     changes: int = 0
     #: By task and target, as in "classify label".
     votes: Mapping[str, DefaultVote] = field(default_factory=dict)
+
+    @cached_property
+    def encoded(self) -> bytes:
+        """As one line of JSON, which a commit stores twice."""
+        return json.dumps(self.to_json()).encode()
 
     def to_json(self) -> dict[str, Any]:
         """The stored names are spelled out, so that they do not depend on those of any class."""
@@ -121,20 +129,43 @@ class Entry(NamedTuple):
     batch: Batch
     #: After this write.
     state: CollectionState
+    #: The vectors as the check has measured them, which spares doing so again. It is not stored.
+    points: Points | None = None
 
     def encode(self) -> Any:
-        arrays = {name: arrow.to_arrow(column) for name, column in self.batch.columns.items()}
-        if self.batch.matrix:
-            vectors = self.batch.matrix.values
-            arrays[_VECTORS] = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+        """An Arrow stream; or, for a few rows, two lines of JSON and then the raw vectors."""
+        batch = self.batch
+        if batch.size <= _FEW_ROWS:
+            cells = {
+                name: (own.type, own.to_array().tolist()) for name, own in batch.columns.items()
+            }
+            vectors = batch.matrix.values.tobytes() if batch.matrix else b""
+            return b"\n".join(
+                [self.state.encoded, json.dumps([self.action, cells]).encode(), vectors]
+            )
+        arrays = {name: arrow.to_arrow(column) for name, column in batch.columns.items()}
+        if batch.matrix:
+            values = batch.matrix.values
+            arrays[_VECTORS] = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         return arrow.serialise(arrays, json.dumps([self.action, self.state.to_json()]))
 
     @classmethod
-    def decode(cls, data: Any) -> "Entry":
-        arrays, note = arrow.deserialise(data)
-        action, state = json.loads(note)
+    def decode(cls, data: bytes) -> "Entry":
         matrix = None
-        if (vectors := arrays.pop(_VECTORS, None)) is not None:
-            matrix = Matrix(np.asarray(vectors.values).reshape(-1, vectors.type.list_size))
+        if data.startswith(b"{"):  # No Arrow stream does.
+            saved, rows, raw = data.split(b"\n", 2)
+            state, (action, cells) = CollectionState.from_json(json.loads(saved)), json.loads(rows)
+            arrays = {
+                name: pa.array(own, arrow.ARROW_TYPES[type]) for name, (type, own) in cells.items()
+            }
+            if raw:
+                settings = state.schema.settings
+                matrix = Matrix(np.frombuffer(raw, settings.precision).reshape(-1, settings.dim))
+        else:
+            arrays, note = arrow.deserialise(data)
+            action, fields = json.loads(note)
+            state = CollectionState.from_json(fields)
+            if (vectors := arrays.pop(_VECTORS, None)) is not None:
+                matrix = Matrix(np.asarray(vectors.values).reshape(-1, vectors.type.list_size))
         columns = {name: arrow.from_arrow(array) for name, array in arrays.items()}
-        return cls(action, Batch(columns, matrix), CollectionState.from_json(state))
+        return cls(action, Batch(columns, matrix), state)

@@ -90,11 +90,9 @@ class Log:
             execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
         if entries:
             state = entries[-1].state
-            sealed = _sealed(state.to_json())
-            execute(
-                "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?", *sealed, collection
-            )
-            self._last_state = sealed[1], state
+            update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
+            execute(update, checksum(state.encoded), state.encoded, collection)
+            self._last_state = state.encoded, state
         requests.record(execute, collection, replies)
         self._writes_until_forgetting -= len(replies)
         if self._writes_until_forgetting <= 0:

@@ -8,7 +8,7 @@ from nearkin.v1 import rows_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.routing import submit
-from nearkin_server.segment.sizes import bytes_in
+from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.service.tokens import request_of
 
 
@@ -46,6 +46,4 @@ def delete(engine: Engine, request: pb.DeleteRequest) -> Any:
 def _write_rows(
     engine: Engine, request: Any, write: writes.Upsert | writes.Add | writes.Update
 ) -> Any:
-    batch = write.batch
-    size = bytes_in(batch.columns) + (batch.matrix.values.nbytes if batch.matrix else 0)
-    return submit(engine, request.collection, write, request_of(request), size)
+    return submit(engine, request.collection, write, request_of(request), batch_bytes(write.batch))

@@ -233,7 +233,8 @@ class Optimizer:
         return self._claim(due) if due and not self._is_long(due) else None
 
     def _claim(self, due: _DueMerge, slot: "threading.Lock | None" = None) -> jobs.Job:
-        in_subprocess = self._is_long(due)
+        # A build in this process would keep taking the interpreter from searches.
+        in_subprocess = self._is_long(due) or self._is_serving()
         return jobs.MergeJob(
             self._writer, self._indexer, due.sources, due.gets_index, in_subprocess, slot
         )
