@@ -24,7 +24,7 @@ def rng():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("server")) as process:
+    with ServerProcess(tmp_path_factory.mktemp("server"), "--http-port", "0") as process:
         yield process
 
 
@@ -48,7 +48,7 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     clustered = metafunc.config.option.cluster
     for fixture, one_node, cluster in [
-        ("db", ["sync", "async", "in-process", "native"], ["cluster"]),
+        ("db", ["sync", "async", "http", "async-http", "in-process", "native"], ["cluster"]),
         ("database", ["sqlite"], ["postgres"]),
     ]:
         if fixture in metafunc.fixturenames:
@@ -94,6 +94,10 @@ def db(request):
         client = rig.Sharded(request.getfixturevalue("cluster").client())
     elif request.param == "async":
         client = Awaiting.connect(request.getfixturevalue("server").address)
+    elif request.param == "http":
+        client = nearkin.Client(request.getfixturevalue("server").url)
+    elif request.param == "async-http":
+        client = Awaiting.connect(request.getfixturevalue("server").url)
     else:
         name = "native_server" if request.param == "native" else "server"
         client = nearkin.Client(request.getfixturevalue(name).address)

@@ -94,7 +94,8 @@ class Client:
     """A client of a nearkin server. It connects lazily, and is safe across threads and forks.
 
     Args:
-        address: ``HOST:PORT``, or several of them to fail over between.
+        address: ``HOST:PORT`` for gRPC, or an ``http://`` or ``https://`` URL; or several of them
+            to fail over between.
         timeout: Seconds that a request may take, with its retries; 120 by default.
         api_key: Sent only with TLS or to this machine, unless ``allow_plaintext_key=True``.
         tls: Connect with TLS. Each of the next options implies it.

@@ -14,7 +14,7 @@ import pytest
 
 import nearkin
 from nearkin._transport import common
-from nearkin._transport.blocking import Link
+from nearkin._transport.grpc_blocking import GrpcLink
 from nearkin.core.endpoint import Endpoint
 from nearkin.core.rpc import Rpc
 from nearkin.v1.collections_pb2 import ListCollectionsRequest
@@ -144,7 +144,7 @@ def test_an_endpoint_can_ignore_the_proxy_of_the_environment(server, no_proxies,
 
     def call(endpoint):
         rpc = Rpc("ListCollections", ListCollectionsRequest())
-        with closing(Link(endpoint, address)) as link:
+        with closing(GrpcLink(endpoint, address)) as link:
             link.call(rpc, endpoint.deadline(rpc))
 
     with socket.socket() as dead_proxy:

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import nearkin
-from nearkin._transport import blocking, common
+from nearkin._transport import common, grpc_blocking
 from nearkin.core import limits
 from nearkin.core.rpc import path
 from nearkin.v1.search_pb2 import SearchRequest
@@ -238,7 +238,7 @@ def test_slow_calls_hold_up_no_others_and_keep_their_own_deadlines(tmp_path, mon
 
 
 def test_a_write_whose_reply_is_lost_is_applied_once(remote, monkeypatch):
-    shop, real, losses = remote(1), blocking.Link.call, [1, 2]
+    shop, real, losses = remote(1), grpc_blocking.GrpcLink.call, [1, 2]
 
     def lossy(*arguments):
         response = real(*arguments)
@@ -246,7 +246,7 @@ def test_a_write_whose_reply_is_lost_is_applied_once(remote, monkeypatch):
             raise nearkin.Unavailable("the reply was lost")
         return response
 
-    monkeypatch.setattr(blocking.Link, "call", lossy)
+    monkeypatch.setattr(grpc_blocking.GrpcLink, "call", lossy)
     assert (shop.add([1]).tolist(), shop.count()) == ([0], 1)
 
 

@@ -1,161 +1,17 @@
-"""RPCs from an event loop."""
+"""RPCs from an event loop: the retries, over a link of either protocol to each address."""
 
 import asyncio
-import math
-import os
-import time
 from typing import Any
 
-import grpc
-
-from nearkin._transport import common
-from nearkin._transport.common import Mailbox
+from nearkin._transport.grpc_asynchronous import AsyncGrpcLink
+from nearkin._transport.http_asynchronous import AsyncHttpLink
+from nearkin._transport.http_messages import Target
 from nearkin._transport.retries import Attempts, Failover
-from nearkin.core.endpoint import Endpoint
-from nearkin.core.rpc import Rpc, path
-from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin.core.endpoint import Endpoint, is_url
+from nearkin.core.rpc import Rpc
+from nearkin.errors import NearkinError
 
-Outcome = asyncio.Future[bytes]
-
-# More at once would only fill the server's queue, and be refused.
-_UNARY_CALLS = 32
-
-_first_user: list[int] = []
-
-
-class _Stream:
-    """One `Exchange` RPC, with the two tasks that write and read it."""
-
-    def __init__(self, channel: Any, endpoint: Endpoint) -> None:
-        self.mailbox = Mailbox[Outcome]()
-        self._loop = asyncio.get_running_loop()
-        self._call: Any = channel.stream_stream(path("Exchange"))(metadata=endpoint.metadata)
-        self._wake = asyncio.Event()
-        # One timer, for the earliest deadline, costs less than one for each call.
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
-        self._tasks = [self._loop.create_task(work) for work in (self._write(), self._read())]
-
-    async def call(self, method: str, request: bytes, deadline: float) -> bytes:
-        outcome: Outcome = self._loop.create_future()
-        id = self.mailbox.post(method, request, deadline, outcome)
-        self._wake.set()
-        if deadline < self._timer_at:
-            self._set_timer(deadline)
-        try:
-            return await outcome
-        except BaseException:
-            self.mailbox.withdraw(id)
-            self._wake.set()
-            raise
-
-    def finish(self) -> None:
-        """End the stream once the calls on it are answered."""
-        self.mailbox.closing = True
-        self._wake.set()
-
-    async def ended(self) -> None:
-        """Let it end in order; else grpcio reports its end to a loop that may be gone."""
-        self.finish()
-        await asyncio.wait(self._tasks, timeout=1)
-        await asyncio.sleep(0.005)
-
-    def _set_timer(self, deadline: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer_at = deadline
-        if deadline < math.inf:
-            self._timer = self._loop.call_later(deadline - time.monotonic(), self._expire)
-
-    def _expire(self) -> None:
-        now, earliest = time.monotonic(), math.inf
-        for outcome, deadline in self.mailbox.waiting.values():
-            if deadline <= now:
-                _settle(outcome, common.timed_out())
-            else:
-                earliest = min(earliest, deadline)
-        self._set_timer(earliest)
-
-    async def _write(self) -> None:
-        try:
-            while not self.mailbox.finished:
-                if self.mailbox.ready:
-                    await self._call.write(self.mailbox.next_message())
-                else:
-                    self._wake.clear()
-                    await self._wake.wait()
-            await self._call.done_writing()
-        except (grpc.RpcError, asyncio.InvalidStateError):
-            pass  # the reader reports why the stream ended
-
-    async def _read(self) -> None:
-        cause: NearkinError = Unavailable("the server ended the stream")
-        try:
-            while (data := await self._call.read()) is not grpc.aio.EOF:
-                for outcome, result in self.mailbox.answers(data):
-                    _settle(outcome, result)
-                if self.mailbox.ready:
-                    self._wake.set()
-        except grpc.RpcError as error:
-            cause = common.stream_error(error)
-        finally:
-            for outcome, failure in self.mailbox.abandon(cause):
-                _settle(outcome, failure)
-            self._set_timer(math.inf)
-            self._tasks[0].cancel()
-            self._call.cancel()
-
-
-def _settle(outcome: Outcome, result: bytes | NearkinError) -> None:
-    if outcome.done():
-        return
-    if isinstance(result, NearkinError):
-        outcome.set_exception(result)
-    else:
-        outcome.set_result(result)
-
-
-class _Link:
-    """A connection to one address, from one event loop."""
-
-    def __init__(self, endpoint: Endpoint, address: str) -> None:
-        self.channel = endpoint.channel(grpc.aio, address)
-        self._endpoint = endpoint
-        self._turns = asyncio.Semaphore(_UNARY_CALLS)
-        self._stream: _Stream | None = None
-
-    async def call(self, rpc: Rpc, deadline: float) -> Any:
-        request = rpc.request.SerializeToString()
-        if common.is_streamed(rpc, request):
-            response = await self._stream_for(request).call(rpc.method, request, deadline)
-        else:
-            response = await self._unary(rpc.method, request, deadline)
-        return common.RESPONSES[rpc.method].FromString(response)
-
-    def _stream_for(self, request: bytes) -> _Stream:
-        if self._stream and self._stream.mailbox.takes(request):
-            return self._stream
-        if self._stream:
-            self._stream.finish()
-        self._stream = _Stream(self.channel, self._endpoint)
-        return self._stream
-
-    async def close(self) -> None:
-        if self._stream:
-            await self._stream.ended()
-        await self.channel.close(None)
-
-    async def _unary(self, method: str, request: bytes, deadline: float) -> bytes:
-        unary: Any = self.channel.unary_unary(path(method))
-        try:
-            async with asyncio.timeout(deadline - time.monotonic()), self._turns:
-                timeout, metadata = deadline - time.monotonic(), self._endpoint.metadata
-                response: bytes = await unary(request, timeout=timeout, metadata=metadata)
-                return response
-        except TimeoutError:
-            raise common.timed_out() from None
-        except grpc.RpcError as error:
-            raise common.status_error(error) from None
+Link = AsyncGrpcLink | AsyncHttpLink
 
 
 class AsyncNetwork:
@@ -164,7 +20,8 @@ class AsyncNetwork:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._failover = Failover(endpoint)
-        self._links: dict[asyncio.AbstractEventLoop, dict[str, _Link]] = {}
+        self._targets = {url: Target(endpoint, url) for url in filter(is_url, endpoint.addresses)}
+        self._links: dict[asyncio.AbstractEventLoop, dict[str, Link]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AsyncNetwork, (self._endpoint,)
@@ -185,16 +42,13 @@ class AsyncNetwork:
             await link.close()
         self._links.clear()
 
-    def _connect(self) -> dict[str, _Link]:
-        if not _first_user:
-            _first_user.append(os.getpid())
-        if _first_user != [os.getpid()]:
-            raise FailedPrecondition(
-                "grpcio's asyncio client cannot work in a child that was forked after it ran; "
-                "make the first AsyncClient call after the fork, use Client before it, or start "
-                'workers with "spawn"'
-            )
+    def _connect(self) -> dict[str, Link]:
         self._links = {loop: links for loop, links in self._links.items() if not loop.is_closed()}
-        links = {address: _Link(self._endpoint, address) for address in self._endpoint.addresses}
+        links = {address: self._new_link(address) for address in self._endpoint.addresses}
         self._links[asyncio.get_running_loop()] = links
         return links
+
+    def _new_link(self, address: str) -> Link:
+        if address in self._targets:
+            return AsyncHttpLink(self._targets[address])
+        return AsyncGrpcLink(self._endpoint, address)

@@ -44,10 +44,7 @@ def status_error(error: Any) -> NearkinError:
     if code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details:
         return Unavailable(details)
     if code == grpc.StatusCode.UNKNOWN and "status: 413" in details:
-        return ResourceExhausted(
-            "a proxy refused the request as too large (HTTP 413); let it pass 64 MiB, which in "
-            "nginx is `client_max_body_size 64m`"
-        )
+        return too_large_for_proxy()
     return from_status(code.value[0], details)
 
 
@@ -60,6 +57,13 @@ def stream_error(error: Any) -> NearkinError:
     if error.code() == grpc.StatusCode.INTERNAL:
         return Unavailable(error.details())
     return status_error(error)
+
+
+def too_large_for_proxy() -> ResourceExhausted:
+    return ResourceExhausted(
+        "a proxy refused the request as too large (HTTP 413); let it pass 64 MiB, which in "
+        "nginx is `client_max_body_size 64m`"
+    )
 
 
 def timed_out() -> DeadlineExceeded:

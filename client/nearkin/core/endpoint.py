@@ -2,11 +2,16 @@
 
 import ipaddress
 import os
+import re
+import ssl
+import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -19,6 +24,8 @@ DEFAULT_TIMEOUT = 120.0
 
 #: The path of a PEM file, or its content.
 Pem = str | os.PathLike[str] | bytes
+
+_URL = re.compile(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", re.ASCII | re.IGNORECASE)
 
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -50,9 +57,31 @@ class Options(TypedDict, total=False):
     allow_plaintext_key: bool
 
 
+class Url(NamedTuple):
+    """The parts of an HTTP address."""
+
+    is_secure: bool
+    host: str
+    port: int
+    #: The host and port as they were written, for the `Host` header.
+    authority: str
+    #: What comes before the path of each RPC, for a server behind a proxy.
+    prefix: str
+
+    @classmethod
+    def of(cls, address: str) -> "Url":
+        with suppress(ValueError):
+            if _URL.fullmatch(address) and (parts := urlsplit(address)).hostname:
+                is_secure = parts.scheme == "https"
+                port = parts.port or (443 if is_secure else 80)
+                return cls(is_secure, parts.hostname, port, parts.netloc, parts.path.rstrip("/"))
+        # The address is not repeated, since it may hold a password.
+        raise InvalidArgument("an HTTP address is http://HOST:PORT or https://HOST:PORT")
+
+
 @dataclass(frozen=True)
 class Endpoint:
-    """The checked addresses and credentials of a client, from which its channels are made."""
+    """The checked addresses and credentials of a client, from which its connections are made."""
 
     addresses: tuple[str, ...]
     timeout: float
@@ -79,15 +108,22 @@ class Endpoint:
         use_proxy: bool = True,
     ) -> "Endpoint":
         addresses = (address,) if isinstance(address, str) else tuple(address)
-        if not addresses or any(not a or a.startswith(("http:", "https:")) for a in addresses):
-            raise InvalidArgument(f"an address is HOST:PORT, such as {DEFAULT_ADDRESS}")
+        if not (addresses and all(addresses)):
+            raise InvalidArgument(
+                f"an address is HOST:PORT, such as {DEFAULT_ADDRESS}, or an http:// or https:// URL"
+            )
         if (client_cert is None) != (client_key is None):
             raise InvalidArgument("client_cert and client_key go together")
         tls = bool(tls or ca_cert or client_cert or tls_name)
-        for remote in (a for a in addresses if not is_loopback(a.rpartition(":")[0])):
-            if api_key and not (tls or allow_plaintext_key):
+        for each in addresses:
+            url = Url.of(each) if is_url(each) else None
+            if url and tls and not url.is_secure:
+                raise InvalidArgument(f"{each} has no TLS; begin it with https://")
+            host, is_secure = (url.host, url.is_secure) if url else (each.rpartition(":")[0], tls)
+            if api_key and not (is_secure or is_loopback(host) or allow_plaintext_key):
                 raise InvalidArgument(
-                    f"the API key would travel to {remote} in clear; pass tls=True, or "
+                    f"the API key would travel to {each} in clear; "
+                    f"{'use https://' if url else 'pass tls=True'}, or "
                     "allow_plaintext_key=True on a network that you trust"
                 )
         metadata = (("authorization", f"Bearer {check_key(api_key)}"),) if api_key else ()
@@ -109,6 +145,26 @@ class Endpoint:
         if self.pems is None:
             return api.insecure_channel(address, options)
         return api.secure_channel(address, grpc.ssl_channel_credentials(*self.pems), options)
+
+    def ssl_context(self) -> ssl.SSLContext:
+        """For an https:// address."""
+        authority, key, cert = self.pems or (None, None, None)
+        try:
+            context = ssl.create_default_context(
+                cadata=None if authority is None else authority.decode("ascii", "ignore") or " "
+            )
+            if key is not None and cert is not None:
+                with tempfile.TemporaryDirectory() as private:  # ssl reads these only from a file.
+                    (file := Path(private, "client.pem")).write_bytes(key + b"\n" + cert)
+                    context.load_cert_chain(file, password="")
+        except ssl.SSLError as error:
+            raise InvalidArgument(f"the TLS files are not PEM, or do not match: {error}") from None
+        return context
+
+
+def is_url(address: str) -> bool:
+    """Whether an address is for HTTP. Any other is for gRPC."""
+    return address.lower().startswith(("http:", "https:"))
 
 
 def is_loopback(host: str) -> bool:

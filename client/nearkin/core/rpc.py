@@ -20,11 +20,16 @@ class Rpc(NamedTuple):
     """One call, before any transport has it."""
 
     method: str
-    request: Message
+    #: A message, or its serialised form.
+    request: Message | bytes
     #: In place of the client's timeout.
     timeout: float | None = None
     #: Whether it is a read with a small response, which may share a message with others.
     small: bool = False
+
+    def serialised(self) -> bytes:
+        request = self.request
+        return request if isinstance(request, bytes) else request.SerializeToString()
 
 
 def request_id() -> str:

@@ -31,6 +31,7 @@ def up(
     ray: Ray = "auto",
     cpus: Annotated[float, typer.Option(min=0.01, help="What each reserves from Ray.")] = 1,
     port: serve.Port = 7464,
+    http_port: serve.HttpPort = None,
     cache: Annotated[Path | None, typer.Option(help="A local directory on each host.")] = None,
     memory: serve.Memory = None,
     api_key: serve.ApiKeys = None,
@@ -56,6 +57,7 @@ def up(
     )
     listener = Listener(
         port=port,
+        http_port=http_port,
         tls_cert=cert,
         tls_key=key,
         tls_client_ca=client_ca,

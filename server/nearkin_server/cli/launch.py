@@ -14,6 +14,11 @@ COMMAND = (sys.executable, "-P", "-m", "nearkin_server.cli.main")
 
 
 class ServerProcess:
+    """A server that is ready once this is made, and is stopped at the end of a `with` block.
+
+    A thread of its own collects what the server logs.
+    """
+
     def __init__(
         self,
         data: Path,
@@ -31,6 +36,9 @@ class ServerProcess:
             self.lines.append(line)
             if ready := re.search(r"ready on ([^\s\"]+):(\d+)", line):
                 self.address, self.port = f"{ready[1]}:{ready[2]}", int(ready[2])
+                url = re.search(r"https?://[^\s\"]+", line)
+                #: Its HTTP address, if the flags have `--http-port`.
+                self.url = url[0] if url else ""
                 break
         else:
             self.process.communicate()

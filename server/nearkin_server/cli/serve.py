@@ -23,7 +23,10 @@ def _size(text: str) -> int:
     return max(int(float(match[1]) * base ** ("MGT".index(match[2].upper()) + 2)), 1)
 
 
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="For gRPC; 0 takes a free one.")]
+HttpPort = Annotated[
+    int | None, typer.Option(min=0, max=65535, help="Serve HTTP here too, such as on 7465.")
+]
 Memory = Annotated[
     int | None,
     typer.Option(
@@ -52,6 +55,7 @@ def serve(
     ),
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Port = 7464,
+    http_port: HttpPort = None,
     memory: Memory = None,
     native: Annotated[
         bool, typer.Option("--native", help="Serve with pygrpc-native: faster unary calls.")
@@ -82,6 +86,7 @@ def serve(
     listener = Listener(
         host=host,
         port=port,
+        http_port=http_port,
         native=native,
         tls_cert=tls_cert,
         tls_key=tls_key,

@@ -37,7 +37,7 @@ class Session:
         server: Annotated[
             str | None,
             _option(
-                "HOST:PORT, or several with commas.",
+                "HOST:PORT for gRPC, or an http:// or https:// URL; several with commas.",
                 show_default="localhost:7464",
                 envvar="NEARKIN_SERVER",
             ),

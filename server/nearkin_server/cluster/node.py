@@ -115,12 +115,12 @@ class Node:
                 os._exit(1)
 
         async def serve() -> None:
-            async with serving(engine, listener, monitor, NODE_METHODS) as address:
+            async with serving(engine, listener, monitor, NODE_METHODS) as addresses:
                 tune_process()
-                members.join(address)
+                members.join(addresses.grpc)
                 threading.Thread(target=beat, name="nearkin-beat", daemon=True).start()
                 if not self._address.done():
-                    self._address.set_result(address)
+                    self._address.set_result(addresses.grpc)
                 await asyncio.to_thread(self._stopping.wait)
 
         uvloop.run(serve())

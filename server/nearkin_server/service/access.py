@@ -23,6 +23,8 @@ class Listener:
     host: str = "127.0.0.1"
     #: 0 takes a free one.
     port: int = 7464
+    #: If set, HTTP is served there too, under the same keys and certificates.
+    http_port: int | None = None
     #: Serve with pygrpc-native in place of grpcio.
     native: bool = False
     api_keys: Sequence[str] = field(default=(), repr=False)
@@ -48,6 +50,8 @@ class Listener:
             raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
         if self.native and self.tls_cert:
             raise InvalidArgument("--native cannot serve TLS")
+        if self.http_port and self.http_port == self.port:
+            raise InvalidArgument("--http-port must differ from --port, which is for gRPC")
         missing = []
         if not (keys or self.allow_no_auth):
             missing.append("--api-key (or --allow-no-auth)")
@@ -58,33 +62,48 @@ class Listener:
                 f"other machines could reach {self.host}, so it needs {' and '.join(missing)}"
             )
 
-    def credentials(self) -> Any:
+    def ssl_context(self) -> ssl.SSLContext | None:
+        """For HTTP, if there is TLS."""
         if not self.tls_cert:
             return None
-        key, cert, authority = map(read_pem, (self.tls_key, self.tls_cert, self.tls_client_ca))
-        try:  # grpcio would only fail to bind
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.tls_client_ca)
+        _, _, authority = self._pems()
+        # A default context would also accept clients from every authority that the system trusts.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols(["http/1.1"])
+        try:
             context.load_cert_chain(self.tls_cert, self.tls_key, password="")
+            if authority is not None:
+                context.load_verify_locations(self.tls_client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
         except ssl.SSLError as error:
             raise InvalidArgument(f"the TLS files are not PEM, or do not match: {error}") from None
+        return context
+
+    def credentials(self) -> Any:
+        """For gRPC, if there is TLS."""
+        if not self.ssl_context():  # This explains bad files, where grpcio would only fail to bind.
+            return None
+        key, cert, authority = self._pems()
         assert key and cert
         return grpc.ssl_server_credentials([(key, cert)], authority, authority is not None)
 
+    def _pems(self) -> list[bytes | None]:
+        return [read_pem(file) for file in (self.tls_key, self.tls_cert, self.tls_client_ca)]
+
 
 class Keys:
-    """Checks the API key of each call."""
+    """Checks the API key of each call. It never changes, so any thread may use it."""
 
     def __init__(self, listener: Listener) -> None:
         # Digests are of one length, so that comparing them tells nothing of a key's.
         self._writes = {_digest(key): True for key in listener.api_keys}
         self._writes |= {_digest(key): False for key in listener.read_only_keys}
+        self.are_needed = bool(self._writes)
 
-    def check(self, context: Any, writes: bool = False) -> None:
-        if not self._writes:
+    def check(self, header: str, writes: bool = False) -> None:
+        """Refuse a call, unless this value of its `authorization` header allows it."""
+        if not self.are_needed:
             return
-        header = next(
-            (v for name, v in context.invocation_metadata() if name == "authorization"), ""
-        )
         scheme, _, key = header.partition(" ")
         given = _digest(key if scheme.lower() == "bearer" else "")
         grants = [may for known, may in self._writes.items() if hmac.compare_digest(known, given)]

@@ -7,17 +7,15 @@ from typing import Any
 
 import grpc
 
-from nearkin.core import limits, wire
 from nearkin.core.rpc import path
-from nearkin.errors import InvalidArgument, NearkinError, Unavailable
-from nearkin.v1 import service_pb2 as pb
-from nearkin.v1.backup_pb2 import BackupRequest
+from nearkin.errors import NearkinError, Unavailable
 from nearkin_server.service.access import Keys
 from nearkin_server.service.batching import Call
 from nearkin_server.service.dispatch import Dispatcher
-from nearkin_server.service.methods import METHODS, Method, backup_parts, parse
+from nearkin_server.service.methods import METHODS, Method
 from nearkin_server.service.monitoring import Monitor
 from nearkin_server.transport.gathering import Gatherer
+from nearkin_server.transport.streams import Exchange, backup_messages
 
 _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 # A longer status is lost to gRPC's limit on metadata.
@@ -29,6 +27,11 @@ FLUSH_SECONDS = 0.5
 async def fail(context: Any, error: NearkinError) -> None:
     message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
     await context.abort(_STATUS[error.code], message)
+
+
+def check_key(keys: Keys, context: Any, writes: bool = False) -> None:
+    if keys.are_needed:
+        keys.check(dict(context.invocation_metadata()).get("authorization", ""), writes)
 
 
 class Service(grpc.GenericRpcHandler):
@@ -43,7 +46,7 @@ class Service(grpc.GenericRpcHandler):
         self._gatherer = Gatherer(dispatcher)
         #: Each RPC has a task, which lasts from its headers until its response has been sent.
         self._tasks = weakref.WeakSet[asyncio.Task[Any]]()
-        self._streams: dict[asyncio.Task[Any], _Stream] = {}
+        self._streams: dict[asyncio.Task[Any], Exchange] = {}
         self._stopping = False
         unary = grpc.unary_unary_rpc_method_handler
         #: They take and give bytes, so that large messages are parsed off the event loop.
@@ -87,7 +90,7 @@ class Service(grpc.GenericRpcHandler):
             self._track()
             self._gatherer.arriving = max(self._gatherer.arriving - 1, 0)
             try:
-                self._keys.check(context, method.writes)
+                check_key(self._keys, context, method.writes)
             except NearkinError as error:
                 await self._refuse(method.name, context, error)
             await self._gatherer.submit([call], unary=True)
@@ -106,12 +109,10 @@ class Service(grpc.GenericRpcHandler):
     async def _backup(self, requests: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
         self._track()
         try:
-            self._keys.check(context)
-            request = parse(BackupRequest, await anext(requests, b""))
-            parts = backup_parts(self._dispatcher.engine, request)
-            serialised = (part.SerializeToString() for part in parts)
-            while data := await asyncio.to_thread(next, serialised, b""):
-                yield data
+            check_key(self._keys, context)
+            request = await anext(requests, b"")
+            async for message in backup_messages(self._dispatcher.engine, request):
+                yield message
             if self._stopping:  # The last parts are still in buffers, which a stop would drop.
                 await asyncio.sleep(FLUSH_SECONDS)
         except NearkinError as error:
@@ -119,9 +120,9 @@ class Service(grpc.GenericRpcHandler):
 
     async def _exchange(self, _: object, context: Any) -> None:
         task = self._track()
-        self._streams[task] = stream = _Stream(context, self._submit_streamed)
+        self._streams[task] = stream = Exchange(context.write, self._submit_streamed)
         try:
-            self._keys.check(context)
+            check_key(self._keys, context)
             while (data := await context.read()) is not grpc.aio.EOF:
                 await stream.answer(data)
             await stream.finish()
@@ -143,81 +144,3 @@ class Service(grpc.GenericRpcHandler):
             self._dispatcher.dispatch(calls)
         else:
             await self._gatherer.submit(calls)
-
-
-class _Stream:
-    """One `Exchange` RPC. Quick calls are answered at once, and slow ones as they end."""
-
-    def __init__(self, context: Any, submit: Callable[[list[Call]], Awaitable[None]]) -> None:
-        self._context = context
-        self._submit = submit
-        self._writing = asyncio.Lock()
-        self._is_answering = False
-        self._slow: dict[Call, int] = {}
-        self._ready: list[tuple[int, Call]] = []
-        self._sender: asyncio.Task[None] | None = None
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether every call that it has read is answered."""
-        return not (self._is_answering or self._slow or self._sender)
-
-    async def answer(self, data: bytes) -> None:
-        self._is_answering = True
-        entries = parse(pb.ExchangeRequest, data).calls
-        limits.check("the number of calls in a message", len(entries), limits.STREAM_CALLS)
-        calls, quick, response = [], [], pb.ExchangeResponse(prompt=True)
-        for entry in entries:
-            method = METHODS.get(entry.method)
-            if method is None or method.writes:
-                message = f"{limits.quoted(entry.method)} is not a method without side effects"
-                response.answers.add(id=entry.id, code=InvalidArgument.code, message=message)
-            else:
-                calls.append(
-                    (entry.id, Call(method, entry.request, wire.optional(entry, "timeout")))
-                )
-        await self._submit([call for _, call in calls])
-        for id, call in calls:
-            if call.later:
-                self._slow[call] = id
-                call.later.add_done_callback(lambda _, call=call: self._done(call))  # type: ignore[misc]
-            else:
-                quick.append((id, call))
-        await self._send(response, quick)
-        self._is_answering = False
-
-    async def finish(self) -> None:
-        while not self.is_idle:
-            await asyncio.sleep(0.005)
-
-    def abandon(self) -> None:
-        slow, self._slow = self._slow, {}
-        for work in (self._sender, *(call.later for call in slow)):
-            if work:
-                work.cancel()
-
-    def _done(self, call: Call) -> None:
-        if call in self._slow:
-            self._ready.append((self._slow.pop(call), call))
-            self._sender = self._sender or asyncio.create_task(self._send_ready())
-
-    async def _send_ready(self) -> None:
-        try:
-            while self._ready:
-                ready, self._ready = self._ready, []
-                await self._send(pb.ExchangeResponse(), ready)
-        except (grpc.RpcError, grpc.aio.BaseError):
-            pass  # the caller has gone
-        finally:
-            self._sender = None
-
-    async def _send(self, response: pb.ExchangeResponse, calls: list[tuple[int, Call]]) -> None:
-        add = response.answers.add
-        for id, call in calls:
-            result = call.result
-            if isinstance(result, NearkinError):
-                add(id=id, code=result.code, message=str(result))
-            else:
-                add(id=id, response=result)
-        async with self._writing:
-            await self._context.write(response.SerializeToString())

@@ -1,4 +1,4 @@
-"""Starting and stopping the gRPC server."""
+"""Starting and stopping a server: gRPC, and HTTP beside it."""
 
 import asyncio
 import gc
@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import pyarrow
@@ -23,7 +23,8 @@ from nearkin_server.service.access import Keys, Listener
 from nearkin_server.service.dispatch import Dispatcher
 from nearkin_server.service.methods import Method
 from nearkin_server.service.monitoring import Monitor
-from nearkin_server.transport.grpc_service import FLUSH_SECONDS, Service, fail
+from nearkin_server.transport.grpc_service import FLUSH_SECONDS, Service, check_key, fail
+from nearkin_server.transport.http_server import HttpServer
 
 logger = logging.getLogger(__name__)
 
@@ -50,50 +51,37 @@ _OPTIONS = [
 ]
 
 
+class Addresses(NamedTuple):
+    """Where a running server can be called, in the forms that the SDK takes."""
+
+    grpc: str
+    http: str | None
+
+    def __str__(self) -> str:
+        return f"{self.grpc} and {self.http}" if self.http else self.grpc
+
+
 @asynccontextmanager
 async def serving(
     engine: Engine, listener: Listener, monitor: Monitor, node_methods: Sequence[Method] = ()
-) -> AsyncIterator[str]:
-    """Serve inside the block, at the address that it is given, and drain at its end.
+) -> AsyncIterator[Addresses]:
+    """Serve inside the block, at the addresses that it is given, and drain at its end.
 
-    A node of a cluster adds the methods that other nodes call.
+    A node of a cluster adds the methods that other nodes call, over gRPC alone.
     """
     listener.check()
-    credentials, keys = listener.credentials(), Keys(listener)
-    dispatcher = Dispatcher(engine, monitor)
-    service, server = Service(dispatcher, keys, monitor, node_methods), _new_server(listener)
+    keys, dispatcher = Keys(listener), Dispatcher(engine, monitor)
     monitor.watch(node_methods)
-    if listener.native:
-        server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
-    else:
-        server.add_generic_rpc_handlers([service])
-    health_service = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    await health_service.set(SERVICE.full_name, "SERVING")
-    names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(names, keys), server)
-    wanted = listener.address(listener.port)
+    grpc_server = _GrpcServer(listener, Service(dispatcher, keys, monitor, node_methods), keys)
+    http_server = HttpServer(listener, dispatcher, keys, monitor)
     try:
-        port = (
-            server.add_secure_port(wanted, credentials)
-            if credentials
-            else server.add_insecure_port(wanted)
-        )
-        await server.start()
-    except (RuntimeError, OSError):
-        raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
-    monitor.engine = engine
-    try:
-        yield listener.address(port)
+        http_address = None if listener.http_port is None else http_server.start(listener.http_port)
+        addresses = Addresses(await grpc_server.start(), http_address)
+        monitor.engine = engine
+        yield addresses
     finally:
         monitor.engine = None
-        await health_service.enter_graceful_shutdown()
-        stopping = asyncio.create_task(server.stop(_DRAIN_SECONDS))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(service.drain(), _DRAIN_SECONDS)
-        # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
-        await server.stop(FLUSH_SECONDS)
-        await stopping
+        await asyncio.gather(grpc_server.stop(), http_server.stop(_DRAIN_SECONDS, FLUSH_SECONDS))
         dispatcher.close()
 
 
@@ -103,9 +91,9 @@ async def serve_until_signalled(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(engine, listener, monitor) as address:
+    async with serving(engine, listener, monitor) as addresses:
         tune_process()
-        logger.info("nearkin is ready on %s", address, extra={"fields": fields})
+        logger.info("nearkin is ready on %s", addresses, extra={"fields": fields})
         await stop.wait()
 
 
@@ -120,13 +108,61 @@ def tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+class _GrpcServer:
+    """The gRPC port, with the standard health and reflection services beside ours."""
+
+    def __init__(self, listener: Listener, service: Service, keys: Keys) -> None:
+        self._listener = listener
+        self._service = service
+        self._server = server = _new_server(listener)
+        self._is_started = False
+        if listener.native:
+            server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
+        else:
+            server.add_generic_rpc_handlers([service])
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(names, keys), server)
+
+    async def start(self) -> str:
+        """Listen, and return the address."""
+        listener, server = self._listener, self._server
+        wanted, credentials = listener.address(listener.port), listener.credentials()
+        await self._health.set(SERVICE.full_name, "SERVING")
+        try:
+            port = (
+                server.add_secure_port(wanted, credentials)
+                if credentials
+                else server.add_insecure_port(wanted)
+            )
+            await server.start()
+        except (RuntimeError, OSError):
+            raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+        self._is_started = True
+        return listener.address(port)
+
+    async def stop(self) -> None:
+        if not self._is_started:
+            return
+        await self._health.enter_graceful_shutdown()
+        stopping = asyncio.create_task(self._server.stop(_DRAIN_SECONDS))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._service.drain(), _DRAIN_SECONDS)
+        # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
+        await self._server.stop(FLUSH_SECONDS)
+        await stopping
+
+
 class _Reflection:
+    """The standard reflection service, for callers that have a key."""
+
     def __init__(self, names: list[str], keys: Keys) -> None:
         self._open, self._keys = reflection.aio.ReflectionServicer(names), keys
 
     async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
         try:
-            self._keys.check(context)
+            check_key(self._keys, context)
         except NearkinError as error:
             await fail(context, error)
         async for response in self._open.ServerReflectionInfo(requests, context):
