@@ -38,7 +38,7 @@ def test_only_what_was_measured_to_be_quick_runs_on_the_loop():
     timing.record("a", True, 1, QUICK_SECONDS / 10)
     assert [verdict(timing, size=size) for size in (1, 9, 11)] == ["loop", "loop", "pool"]
     assert verdict(timing, layout="b") == "trial"
-    timing.record_on_loop("a", True, 1, 5 * QUICK_SECONDS)
+    timing.forget()
     assert verdict(timing) == "trial"
     timing.record("a", True, 1, 5 * QUICK_SECONDS)
     assert verdict(timing) == "pool"
@@ -68,7 +68,7 @@ def test_the_loop_is_left_before_long_work_and_between_chunks(monkeypatch):
 def served(tmp_path, monkeypatch):
     """A collection, and a function that dispatches reads of it together. No time is too long."""
     monkeypatch.setattr(placement, "QUICK_SECONDS", 60)
-    for name in ("QUICK_SECONDS", "_TURN_SECONDS", "_BURST_SECONDS", "_TRIAL_SECONDS"):
+    for name in ("LONGEST_SECONDS", "_TURN_SECONDS", "_BURST_SECONDS", "_TRIAL_SECONDS"):
         monkeypatch.setattr(dispatch, name, 60)
     with (
         nearkin.open(tmp_path) as db,

@@ -61,7 +61,10 @@ def batch_size(calls: Sequence[Call], queries: float = _BATCH_QUERIES) -> int:
 
 
 class Batcher:
-    """Runs and times batches, on any thread, and gives each call its own response or error."""
+    """Runs batches, and gives each call its own response or error.
+
+    The dispatcher makes it. The event loop and the pools all use it, and it times the latter.
+    """
 
     def __init__(self, engine: Engine, monitor: Monitor) -> None:
         self._engine = engine
@@ -97,12 +100,11 @@ class Batcher:
         timing, is_prepared = shape.timing, plan.value is not None
         if on_loop:
             timing.admit(layout, is_prepared, size)
-        # A thread of a pool spends much of its time waiting for others, which would not count.
-        clock = time.monotonic if on_loop else time.thread_time
-        started = clock()
+        # A thread of a pool spends much of its time waiting for others, which must not count.
+        started = 0 if on_loop else time.thread_time()
         for call, response in zip(batch, shape.answer(target, inputs), strict=True):
             call.result = response.SerializeToString()
-        record = timing.record_on_loop if on_loop else timing.record
-        record(layout, is_prepared, size, clock() - started)
+        if not on_loop:
+            timing.record(layout, is_prepared, size, time.thread_time() - started)
         if inputs[0].batch_key is not None:
             self._monitor.batched(len(batch))

@@ -29,11 +29,11 @@ from nearkin_server.faiss_loader import faiss
 from nearkin_server.service.batching import Batcher, Call, batch_key, batch_size
 from nearkin_server.service.methods import Pool, explained
 from nearkin_server.service.monitoring import Monitor
-from nearkin_server.service.placement import QUICK_SECONDS, Unmeasured
+from nearkin_server.service.placement import LONGEST_SECONDS, Unmeasured
 from nearkin_server.service.shapes import Shape
 
 # Quick calls give the loop back after this long, and go on in its next turn.
-_TURN_SECONDS = 0.002
+_TURN_SECONDS = 0.001
 # Those that are still left after this long go to a pool.
 _BURST_SECONDS = 0.05
 # Calls wait no longer than this for the trial of their shape.
@@ -131,10 +131,10 @@ class Dispatcher:
 
     def _place(self, batches: deque[list[Call]], burst_ends: float) -> None:
         """Answer the batches that are quick, and send the others on."""
-        turn_ends = time.monotonic() + _TURN_SECONDS
+        started = time.monotonic()
         while batches:
             now = time.monotonic()
-            if now > turn_ends:
+            if now > started + _TURN_SECONDS:
                 for batch in batches:
                     _postpone(batch)
                 asyncio.get_running_loop().call_soon(self._place, batches, burst_ends)
@@ -159,11 +159,13 @@ class Dispatcher:
                 self._settle(batch)
 
     def _run_on_loop(self, batch: list[Call], now: float) -> None:
-        workers.leave_loop_at(now + 1.5 * QUICK_SECONDS)
+        workers.leave_loop_at(now + LONGEST_SECONDS)
         try:
             self._batcher.run(batch, True)
         finally:
             workers.leave_loop_at(math.inf)
+        if time.monotonic() > now + LONGEST_SECONDS:
+            batch[0].shape.timing.forget()
 
     def _await_trial(self, batch: list[Call]) -> None:
         """Let a batch wait for the trial of its shape. If none runs, its first call is that."""

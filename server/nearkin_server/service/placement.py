@@ -10,7 +10,9 @@ from collections.abc import Hashable
 from nearkin_server import workers
 
 #: The longest that one batch is expected to hold the event loop.
-QUICK_SECONDS = 0.002
+QUICK_SECONDS = 0.003
+#: The longest that it may, before it starts again in a pool or its shape is timed anew.
+LONGEST_SECONDS = 0.004
 
 
 class Unmeasured(workers.NotQuick):
@@ -43,7 +45,7 @@ class Timing:
             raise workers.NotQuick
 
     def record(self, layout: Hashable, is_prepared: bool, size: int, seconds: float) -> None:
-        """Learn from a call that took this much of the processor's time."""
+        """Learn from a call in a pool, which took this much of the processor's time."""
         capacities = self._capacities if layout == self._layout else {}
         capacity = size * QUICK_SECONDS / max(seconds, 1e-6)
         if capacity < size:
@@ -55,12 +57,7 @@ class Timing:
                 capacities[state] = max(capacities.get(state, 0), capacity)
         self._capacities, self._layout = capacities, layout
 
-    def record_on_loop(
-        self, layout: Hashable, is_prepared: bool, size: int, seconds: float
-    ) -> None:
-        """Learn from a call that held the event loop for this long."""
-        if seconds > 2 * QUICK_SECONDS:
-            # The thread may only have been waiting for its turn, which a trial will tell.
-            self._capacities.pop(is_prepared, None)
-        elif size > 1 or not is_prepared:
-            self.record(layout, is_prepared, size, seconds)
+    def forget(self) -> None:
+        """After a call has held the loop for too long. Its thread may only have been waiting for
+        a core, so a trial decides."""
+        self._capacities = {}

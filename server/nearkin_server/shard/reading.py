@@ -22,6 +22,8 @@ from nearkin_server.space.vectors import Queries
 
 # A read that cannot be larger than this is not worth sizing, and is fit for the event loop.
 _SMALL_READ_BYTES = 64 << 10
+# Making Python strings holds the interpreter's lock, so it is done for this many rows at a time.
+_TEXT_ROWS_AT_ONCE = 4096
 
 
 class Places(NamedTuple):
@@ -30,6 +32,10 @@ class Places(NamedTuple):
     #: One number stands for them all.
     segments: Ints | int
     rows: Ints
+
+    def take(self, some: slice) -> "Places":
+        segments, rows = self
+        return Places(segments if isinstance(segments, int) else segments[some], rows[some])
 
     def by_segment(self) -> tuple[list[tuple[int, Ints]], Ints | None]:
         """Each segment's rows, and the order that puts them back if there are several."""
@@ -66,6 +72,10 @@ class ColumnReader:
                 name: nulls(0, "int" if name[0] == "\0" else types.get(name, "null"))
                 for name in self._names
             }
+        if len(rows) > _TEXT_ROWS_AT_ONCE and text_names(self._names, self._schema.types):
+            starts = range(0, len(rows), _TEXT_ROWS_AT_ONCE)
+            parts = [self.read(places.take(slice(at, at + _TEXT_ROWS_AT_ONCE))) for at in starts]
+            return {name: concatenate([part[name] for part in parts]) for name in self._names}
         if not isinstance(segments, int):
             groups, back = places.by_segment()
             if back is not None:
@@ -146,7 +156,8 @@ class SegmentSearch:
         else:
             plans.add("exact")
             places, distances = Places(0, np.empty(0, np.int64)), np.empty((count, 0))
-        counts = np.array([distances.shape[1]] * count, np.int64)
+        counts = np.empty(count, np.int64)
+        counts.fill(distances.shape[1])
         return Neighbors(counts, distances.ravel(), self._columns.read_if_room(places, True), plans)
 
     def _merge(self, numbers: list[int], parts: list[Found], k: int) -> tuple[Places, Doubles]:
