@@ -132,7 +132,8 @@ def test_a_burst_of_a_new_quick_shape_is_not_refused(served, monkeypatch):
 def test_similar_calls_share_a_search_and_keep_their_own_errors(served, monkeypatch):
     shop, ask = served
     shop.add([[0], [1], [10], [11]])
-    requests = [{"ids": {"ints": ids}, "k": 1} for ids in ([0], [2, 3], [1], [9])]
+    options = {"k": 1, "missing": "MISSING_ERROR"}
+    requests = [{"ids": {"ints": ids}} | options for ids in ([0], [2, 3], [1], [9])]
     ask("Similar", requests[0])
     sizes = []
     monkeypatch.setattr(Monitor, "batched", lambda _, calls: sizes.append(calls))

@@ -101,7 +101,9 @@ class Shape(ABC, Generic[I, Plan]):
         own, source = collections[0], collections[-1]
         reader = own.reader(self.is_pinned)
         origin = None if source is own else source.reader()
-        return Target(own, reader, origin, reader.prepared(self) if self._is_kept else Slot())
+        # The move of an alias can change whether there is an origin, and leave the reader as it is.
+        plan = reader.prepared((self, origin is None)) if self._is_kept else Slot()
+        return Target(own, reader, origin, plan)
 
     def answer(self, target: Target, calls: Sequence[I]) -> list[Any]:
         slot = target.plan

@@ -1,6 +1,6 @@
 """Handlers that return neighbours."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from nearkin.core.columns import Column, concatenate
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import search_pb2 as pb
+from nearkin.v1.data_pb2 import MISSING_SKIP
 from nearkin_server.arrays import Ints
 from nearkin_server.collection.engine import check_recall
 from nearkin_server.index.tuning.router import Call
@@ -109,20 +110,17 @@ class Within(Shape[QueryInputs, Pipeline]):
         return [response]
 
 
-class Similar(Shape[IdInputs, dict[bool, Pipeline]]):
-    """The nearest rows to stored ones.
-
-    Whether the source is another collection can change with an alias, while the reader stays the
-    same. So the plan has a pipeline for each case that has come up.
-    """
+class Similar(Shape[IdInputs, Pipeline]):
+    """The nearest rows to stored ones."""
 
     @staticmethod
     def take_inputs(request: pb.SimilarRequest) -> IdInputs:
         ids, exclusion = wire.read_column(request.ids), _take_exclusion(request)
         request.ClearField("ids")
+        size = ids.size
         # Unknown ids that are skipped would shift the results of the calls after them.
-        is_alone = exclusion or request.missing or not ids.size
-        return IdInputs(ids.size, None if is_alone else ids.type, ids, exclusion)
+        is_alone = exclusion or request.missing == MISSING_SKIP or not size
+        return IdInputs(size, None if is_alone else ids.type, ids, exclusion)
 
     @cached_property
     def _options(self) -> SearchOptions:
@@ -132,20 +130,16 @@ class Similar(Shape[IdInputs, dict[bool, Pipeline]]):
     def _skips(self) -> bool:
         return skips(self.request)
 
-    def prepare(self, target: Target) -> dict[bool, Pipeline]:
-        return {}
+    def prepare(self, target: Target) -> Pipeline:
+        options = self._options
+        if target.origin:
+            options = options._replace(params=options.params._replace(call="source"))
+        return Pipeline(target.reader, options)
 
-    def respond(
-        self, plan: dict[bool, Pipeline], target: Target, calls: Sequence[IdInputs]
-    ) -> list[Any]:
-        _, reader, origin, _ = target
-        has_source = origin is not None
-        if has_source not in plan:
-            params = self._options.params._replace(call="source" if has_source else "similar")
-            plan[has_source] = Pipeline(reader, self._options._replace(params=params))
+    def respond(self, plan: Pipeline, target: Target, calls: Sequence[IdInputs]) -> list[Any]:
         ids, skip = concatenate([call.ids for call in calls]), self._skips
         found, known = searching.similar(
-            plan[has_source], reader, origin, ids, skip, calls[0].exclusion
+            plan, target.reader, target.origin, ids, skip, calls[0].exclusion
         )
         responses, packed = [], self.request.packed
         for part in by_call(calls, found):
@@ -210,11 +204,13 @@ def joined_queries(calls: Sequence[QueryInputs]) -> Matrix:
     return Matrix(np.concatenate([call.matrix.values for call in calls]), first.names)
 
 
-def spans(calls: Sequence[Any], counts: Ints) -> Iterator[tuple[slice, slice]]:
+def spans(calls: Sequence[Any], counts: Ints) -> list[tuple[slice, slice]]:
     """For each call: its queries, and its part of columns that have `counts` cells a query."""
+    if len(calls) == 1:
+        return [(slice(0, len(counts)), slice(None))]
     ends = [0, *accumulate(counts.tolist())]
-    for start, end in pairwise([0, *accumulate(call.size for call in calls)]):
-        yield slice(start, end), slice(ends[start], ends[end])
+    bounds = pairwise([0, *accumulate([call.size for call in calls])])
+    return [(slice(start, end), slice(ends[start], ends[end])) for start, end in bounds]
 
 
 def by_call(calls: Sequence[Any], found: Neighbors) -> list[Neighbors]:
