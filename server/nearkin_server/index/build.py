@@ -88,13 +88,16 @@ def build(spec: BuildSpec, threads: int = 1) -> Built:
     return Built(choice.kind, choice.reason, files)
 
 
-def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool]) -> Built:
-    """Build in a process of lower priority, which can be stopped and cannot take this one down."""
+def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool], threads: int = 0) -> Built:
+    """Build in a process of lower priority, which can be stopped and cannot take this one down.
+
+    It uses every core, unless it is given a number of `threads`.
+    """
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "OMP_WAIT_POLICY": "passive",  # Spinning would take the cores from searches.
     }
-    arguments = json.dumps([asdict(spec), workers.cores(), os.getpid()])
+    arguments = json.dumps([asdict(spec), threads or workers.cores(), os.getpid()])
     command = [sys.executable, "-P", "-m", __name__, arguments]
     niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
     pipe = subprocess.PIPE

@@ -3,14 +3,27 @@
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 
 from nearkin.core.vectors import Floats
+from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning.experience import latest_queries
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.shard.reader import ShardReader
+
+
+class Builder(Enum):
+    """Where an index is built."""
+
+    #: On the job's own thread, which spares a short build the start of a process.
+    THREAD = auto()
+    #: In a process with one thread, so that searches keep the interpreter and the other cores.
+    ONE_CORE = auto()
+    #: In a process that uses every core.
+    ALL_CORES = auto()
 
 
 class Indexer:
@@ -23,13 +36,14 @@ class Indexer:
         self._shard, self._spare_memory, self._closed = shard, spare_memory, closed
         self._settings = shard.snapshot.state.schema.settings
 
-    def index(self, data: SegmentData, prefix: str, in_subprocess: bool) -> Segment:
+    def index(self, data: SegmentData, prefix: str, builder: Builder) -> Segment:
         """A segment with the index that a rule picks. Its files start with `prefix`."""
         spec, remembered = self._spec(data, prefix, autotune=False)
-        if in_subprocess:
-            built = build.build_in_subprocess(spec, lambda: not self._closed.is_set())
-        else:
+        if builder is Builder.THREAD:
             built = build.build(spec)
+        else:
+            threads = 1 if builder is Builder.ONE_CORE else workers.cores()
+            built = build.build_in_subprocess(spec, lambda: not self._closed.is_set(), threads)
         return self._load(data, built, remembered, autotuned=False)
 
     def autotune(self, data: SegmentData, prefix: str) -> Segment:

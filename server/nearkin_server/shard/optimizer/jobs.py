@@ -10,7 +10,7 @@ from nearkin_server.index import build
 from nearkin_server.memory import release_freed
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment, SegmentData
-from nearkin_server.shard.optimizer.indexer import Indexer
+from nearkin_server.shard.optimizer.indexer import Builder, Indexer
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.reader import ShardReader
 from nearkin_server.shard.writer import ShardWriter
@@ -39,24 +39,23 @@ class MergeJob(Job):
         indexer: Indexer,
         sources: Sequence[Segment],
         gets_index: bool,
-        in_subprocess: bool,
+        builder: Builder,
         slot: "threading.Lock | None" = None,
     ) -> None:
         """It claims its sources, so the caller holds the shard's lock.
 
-        A long merge is handed the scheduler's `slot`, which the caller has taken for it.
+        It takes over any `slot` of the scheduler's that the caller has acquired for it.
         """
         self._writer, self._indexer, self._slot = writer, indexer, slot
-        self._gets_index, self._in_subprocess = gets_index, in_subprocess
+        self._gets_index, self._builder = gets_index, builder
         self._sources = sorted(sources, key=lambda source: source.data.stamps[0])
         writer.shard.claimed.update(source.data for source in sources)
 
     def run(self) -> None:
-        was_long = self._slot is not None
         self._merge()
         self.release()
         self._writer.checkpoint()
-        if was_long:
+        if self._builder is Builder.ALL_CORES:  # Only a long merge frees much.
             release_freed()
 
     def release(self) -> None:
@@ -78,7 +77,7 @@ class MergeJob(Job):
                 data = self._writer.shard.store.write_merge(merge, prefix)
             built = Segment.of(data, {})
             if self._gets_index:
-                built = self._indexer.index(data, prefix, self._in_subprocess)
+                built = self._indexer.index(data, prefix, self._builder)
             data.prepare()
             self._writer.replace_sources(merge, built)
 

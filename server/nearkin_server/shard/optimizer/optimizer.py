@@ -16,7 +16,7 @@ from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.system_columns import PLACE_BITS
 from nearkin_server.shard.apply import is_tail_sized
 from nearkin_server.shard.optimizer import jobs, policy
-from nearkin_server.shard.optimizer.indexer import Indexer
+from nearkin_server.shard.optimizer.indexer import Builder, Indexer
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.shard.snapshot import Snapshot
@@ -224,19 +224,28 @@ class Optimizer:
             return [self._claim(_chosen(segments, plan)) for plan in plans]
 
     def _merge_job(self, bulk: bool) -> jobs.Job | None:
-        """While another long merge runs in this process, only a short one may start."""
-        due, slot = self._due_merge(bulk), self._scheduler.long_job
+        """The merge that is due, or a shorter one if the scheduler has no slot for that."""
+        due, scheduler = self._due_merge(bulk), self._scheduler
         if due and self._is_long(due):
-            if slot.acquire(blocking=False):
-                return self._claim(due, slot)
+            if scheduler.long_job.acquire(blocking=False):
+                return self._claim(due, scheduler.long_job)
             due = self._due_merge(bulk, self._short_rows)
-        return self._claim(due) if due and not self._is_long(due) else None
+        if due is None or self._is_long(due):
+            return None
+        if due.gets_index and self._is_serving():
+            # One such build runs at a time. Rows that come meanwhile all go into the next.
+            slot = scheduler.short_build
+            return self._claim(due, slot) if slot.acquire(blocking=False) else None
+        return self._claim(due)
 
     def _claim(self, due: _DueMerge, slot: "threading.Lock | None" = None) -> jobs.Job:
-        # A build in this process would keep taking the interpreter from searches.
-        in_subprocess = self._is_long(due) or self._is_serving()
+        builder = Builder.THREAD
+        if self._is_long(due):
+            builder = Builder.ALL_CORES
+        elif slot is self._scheduler.short_build:
+            builder = Builder.ONE_CORE
         return jobs.MergeJob(
-            self._writer, self._indexer, due.sources, due.gets_index, in_subprocess, slot
+            self._writer, self._indexer, due.sources, due.gets_index, builder, slot
         )
 
     def _autotune_job(self, segment: Segment) -> jobs.Job:

@@ -34,7 +34,10 @@ class Scheduler:
 
     def __init__(self, spare_memory: Callable[[], float]) -> None:
         self.spare_memory = spare_memory
+        #: Slots, each for one job at a time: a long merge, a short build of an index for a shard
+        #: that is being searched, and autotuning. None is waited for under another lock.
         self.long_job = threading.Lock()
+        self.short_build = threading.Lock()
         self.autotune_slot = threading.Lock()
         self._clients: list[Client] = []
         self._closed = False
