@@ -19,7 +19,7 @@ from benchmarks.common import in_turn, latencies, print_table, served
 DIM = 256
 STORED_ROWS = 20_000
 WRITERS = 32
-ROUNDS = 7
+ROUNDS = 5
 SECONDS = 0.3
 
 VECTORS = np.random.default_rng(0).random((STORED_ROWS, DIM), np.float32)
@@ -56,7 +56,7 @@ def insert(connection):
 
 
 def median_time(call, target):
-    return np.median(latencies(call, [target] * 300))
+    return np.median(latencies(call, [target] * 400))
 
 
 def rate_of_threads(shop, writers):
@@ -93,7 +93,8 @@ def main():
         tempfile.TemporaryDirectory() as directory,
         closing(open_sqlite(directory)) as plain,
         nearkin.open() as local,
-        served() as (server, remote),
+        served("--http-port", "0") as (server, remote),
+        nearkin.Client(server.url) as web,
         ThreadPoolExecutor(1) as thread,
     ):
         here, there = stocked(local), stocked(remote)
@@ -103,6 +104,7 @@ def main():
             "in-process, off the main thread": lambda: thread.submit(
                 median_time, write, here
             ).result(),
+            "HTTP": lambda: median_time(write, web.collection("shop")),
             "gRPC": lambda: median_time(write, there),
         }
         medians = {name: np.median(own) for name, own in in_turn(times, ROUNDS).items()}
@@ -113,6 +115,7 @@ def main():
 
         rates = {
             "in-process, threads": lambda writers: rate_of_threads(here, writers),
+            "HTTP, asyncio": lambda writers: uvloop.run(rate_of_tasks(server.url, writers)),
             "gRPC, asyncio": lambda writers: uvloop.run(rate_of_tasks(server.address, writers)),
         }
         rows = []

@@ -52,7 +52,7 @@ def test_a_first_attempt_that_its_retry_overtakes_is_not_applied(local, monkeypa
     def write_late(*arguments):
         monkeypatch.undo()
         engine.set_aliases({"live": moves[0]}, [], None)
-        rows.add(engine, request)
+        rows.Add()(engine, request)
         engine.set_aliases({"live": moves[-1]}, [], None)
         return stalled.write(*arguments)
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 from nearkin_server.collection.commits import Attempt, Commit, CommitQueue
 from nearkin_server.collection.statistics_cache import StatisticsCache
@@ -38,23 +37,19 @@ class Collection(ABC):
     @abstractmethod
     def optimize(self, start: bool, seconds: float) -> bool: ...
 
-    def write(self, attempt: Attempt) -> Any:
-        """Return the attempt's reply, once its write is durable and visible to the next read."""
-        if attempts := self._queue.wait(attempt):
-            try:
-                self._commit(attempts)
-            except BaseException as error:
-                # An outcome may rest on an earlier write of the same commit, so none stands.
-                for own in attempts:
-                    own.error, own.is_settled = error, True
-            finally:
-                self._queue.release()
-        if attempt.error:
-            try:
-                raise attempt.error
-            finally:
-                attempt.error = None  # Its traceback holds the attempt, which would make a cycle.
-        return attempt.reply
+    def write(self, attempts: Sequence[Attempt]) -> None:
+        """Give each its outcome. A write that has a reply is durable, and the next read sees it."""
+        self._queue.add(attempts)
+        for attempt in attempts:
+            if group := self._queue.wait(attempt):
+                try:
+                    self._commit(group)
+                except BaseException as error:
+                    # An outcome may rest on an earlier write of the same commit, so none stands.
+                    for own in group:
+                        own.fail(error)
+                finally:
+                    self._queue.release()
 
     @abstractmethod
     def _commit(self, attempts: Sequence[Attempt]) -> None:

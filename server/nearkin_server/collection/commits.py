@@ -13,6 +13,7 @@ from typing import Any
 
 from nearkin.core.columns import ID
 from nearkin.core.schema import Batch
+from nearkin.errors import NearkinError
 from nearkin_server.collection.writes import Write, last_of_each
 from nearkin_server.shard.protocol import Reader
 from nearkin_server.storage.catalogue import Catalogue, Names
@@ -21,7 +22,7 @@ from nearkin_server.storage.requests import Reply, Request
 
 # A commit takes no further write once it has this many, or rows of this size. A large write gains
 # nothing from company, and would hold the small ones up.
-_MOST_WRITES = 64
+MOST_WRITES = 64
 _MOST_BYTES = 256 << 10
 _MOST_ROWS = 4096
 
@@ -34,25 +35,31 @@ class Attempt:
 
     def __init__(
         self,
-        write: Write | None,
+        write: Write | NearkinError | None,
         request: Request | None,
         size: int = 0,
         alias: tuple[str, Names] | None = None,
     ) -> None:
-        """
+        """If the request has had a reply, that is the outcome, and the rest does not matter.
+
         Args:
-            write: None only asks for the reply that the request has had.
+            write: What to write; or the error to refuse it with; or None, only to ask.
             size: About the bytes of its rows.
             alias: The alias that led to the collection, and the names that it was resolved in.
         """
         self.write, self.request, self.size, self.alias = write, request, size, alias
-        #: It stays None if nothing was to be written, or if the alias has moved.
-        self.reply: Any = None
-        self.error: BaseException | None = None
-        #: Whether it has an outcome. That holds only once its commit has ended.
+        #: A reply or an exception. It stays None if there was nothing to write, or the alias moved.
+        self.outcome: Any = None
+        #: Whether a commit has taken it up. Its outcome holds only once that commit has ended.
         self.is_settled = False
-        #: Released when its commit has ended, or when it is to lead one.
+        #: Held until its commit has ended, or until it is to lead one.
         self.wakeup = threading.Lock()
+        self.wakeup.acquire()
+
+    def fail(self, error: BaseException) -> None:
+        # A traceback would keep the snapshot and the rows in a cycle. Only a fault's is logged.
+        self.outcome = error.with_traceback(None) if isinstance(error, NearkinError) else error
+        self.is_settled = True
 
 
 class CommitQueue:
@@ -62,21 +69,23 @@ class CommitQueue:
         self._waiting = deque[Attempt]()
         self._lock = threading.Lock()
 
+    def add(self, attempts: Sequence[Attempt]) -> None:
+        """The caller must then `wait` for each of them, in this order."""
+        with self._lock:
+            if attempts and not self._waiting:
+                attempts[0].wakeup.release()
+            self._waiting.extend(attempts)
+
     def wait(self, attempt: Attempt) -> list[Attempt]:
-        """Wait until another thread has committed the attempt, or until it is first in the queue.
+        """Wait until the attempt has been committed, or until it is first in the queue.
 
         In the second case, this returns the attempts that the caller must commit and `release`.
         """
         attempt.wakeup.acquire()
-        with self._lock:
-            self._waiting.append(attempt)
-            if len(self._waiting) == 1:
-                return [attempt]
-        attempt.wakeup.acquire()
         if attempt.is_settled:
             return []
         with self._lock:
-            attempts = list(islice(self._waiting, _MOST_WRITES))
+            attempts = list(islice(self._waiting, MOST_WRITES))
         size = 0
         for number, own in enumerate(attempts):
             size += own.size
@@ -115,13 +124,13 @@ class Commit:
         written, rows = set[Any](), 0
         for attempt in attempts:
             write = attempt.write
-            if written and write and write.reads_any(self._state, written):
+            if written and isinstance(write, Write) and write.reads_any(self._state, written):
                 return
             attempt.is_settled = True
             try:
                 entry = self._check(attempt)
             except Exception as error:
-                attempt.error = error
+                attempt.fail(error)
                 continue
             if entry:
                 self._entries.append(entry)
@@ -147,15 +156,16 @@ class Commit:
     def _check(self, attempt: Attempt) -> Entry | None:
         request = attempt.request
         if request and (earlier := self._known.get(request.id)):
-            attempt.reply = earlier.to(request)
+            attempt.outcome = earlier.to(request)
             return None
-        if attempt.write is None:
+        if not isinstance(attempt.write, Write):
+            attempt.outcome = attempt.write
             return None
         if attempt.alias and self._catalogue.current().has_moved(*attempt.alias):
             return None
-        entry, attempt.reply = attempt.write.check(self._state, self._reader)
+        entry, attempt.outcome = attempt.write.check(self._state, self._reader)
         if request:
-            self._known[request.id] = reply = Reply(request, attempt.reply)
+            self._known[request.id] = reply = Reply(request, attempt.outcome)
             self.replies.append(reply)
         return entry
 

@@ -6,7 +6,9 @@ write lock, and the retry asks under that lock. So either the retry finds its re
 attempt finds that the alias has moved, and follows it.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from nearkin.errors import DataLoss, NotFound, ResourceExhausted
@@ -16,57 +18,94 @@ from nearkin_server.collection.writes import Write
 from nearkin_server.storage.catalogue import Names
 from nearkin_server.storage.requests import Request
 
+# An alias must be able to leave a collection that is dropped or damaged.
+_UNASKABLE = (NotFound, DataLoss)
+
+
+@dataclass
+class Submission:
+    """A write on its way to whichever collection its name stands for. One thread uses it."""
+
+    write: Write
+    request: Request | None
+    #: The bytes of its rows, if it must fit in the memory budget.
+    size: int | None = None
+    #: Its reply or its exception, once it has one.
+    outcome: Any = None
+
+    def result(self) -> Any:
+        """Return the reply, or raise the exception."""
+        try:
+            if isinstance(self.outcome, BaseException):
+                raise self.outcome
+            return self.outcome
+        finally:
+            self.outcome = None  # The exception's traceback holds this, which would make a cycle.
+
 
 def submit(
     engine: Engine, reference: str, write: Write, request: Request | None, size: int | None = None
 ) -> Any:
-    """Write to the collection that a name, an alias or a uid stands for, and return the reply.
+    """Write to the collection that a name, an alias or a uid stands for, and return the reply."""
+    submission = Submission(write, request, size)
+    submit_all(engine, reference, [submission])
+    return submission.result()
 
-    A write that states its size must fit in the memory budget.
-    """
-    while True:
-        names = engine.names()
+
+def submit_all(engine: Engine, reference: str, submissions: Sequence[Submission]) -> None:
+    """As `submit`, for writes that may share a commit. Each gets an outcome of its own."""
+    while submissions:
         try:
-            reply = _reply_of_former_target(engine, names, reference, request)
-            if reply is None:
-                reply = _attempt(engine, names, reference, write, request, size)
-            if reply is not None:
-                return reply
-        except NotFound:
-            # An alias can move on, and its old target be dropped, during an attempt.
-            if not engine.names().has_moved(reference, names):
-                raise
+            _try_once(engine, reference, submissions)
+        except Exception as error:
+            for submission in _pending(submissions):
+                submission.outcome = error
+        submissions = _pending(submissions)
 
 
-def _reply_of_former_target(
-    engine: Engine, names: Names, alias: str, request: Request | None
-) -> Any:
-    if request is None or alias not in names.former_targets:
-        return None
-    for uid in names.recent_targets(alias):
-        with suppress(NotFound, DataLoss):  # An alias must be able to leave a damaged collection.
-            if (reply := engine.collection(uid).write(Attempt(None, request))) is not None:
-                return reply
-    return None
-
-
-def _attempt(
-    engine: Engine,
-    names: Names,
-    reference: str,
-    write: Write,
-    request: Request | None,
-    size: int | None,
-) -> Any:
-    """The write's reply, or None if its alias has moved since `names`."""
-    collection = engine.collection(names.uid(reference))
+def _try_once(engine: Engine, reference: str, submissions: Sequence[Submission]) -> None:
+    """Those whose alias has moved meanwhile are left without an outcome."""
+    names = engine.names()
+    if reference in names.former_targets:
+        for uid in names.recent_targets(reference):
+            _ask_for_replies(engine, uid, [own for own in _pending(submissions) if own.request])
+        submissions = _pending(submissions)
     try:
-        if size is not None:
-            engine.memory.admit(size)
-    except ResourceExhausted:
+        collection = engine.collection(names.uid(reference))
+    except NotFound as error:
+        outcomes = [error] * len(submissions)
+    else:
+        alias = (reference, names) if reference in names.aliases else None
+        attempts = [_attempt(engine, submission, alias) for submission in submissions]
+        collection.write(attempts)
+        outcomes = [attempt.outcome for attempt in attempts]
+    for submission, outcome in zip(submissions, outcomes, strict=True):
+        submission.outcome = outcome
+    # An alias can move on, and its old target be dropped, during an attempt.
+    lost = [submission for submission in submissions if isinstance(submission.outcome, NotFound)]
+    if lost and engine.names().has_moved(reference, names):
+        for submission in lost:
+            submission.outcome = None
+
+
+def _ask_for_replies(engine: Engine, uid: str, submissions: Sequence[Submission]) -> None:
+    attempts = [Attempt(None, submission.request) for submission in submissions]
+    with suppress(*_UNASKABLE):
+        engine.collection(uid).write(attempts)
+    for submission, attempt in zip(submissions, attempts, strict=True):
+        if not isinstance(attempt.outcome, _UNASKABLE):
+            submission.outcome = attempt.outcome
+
+
+def _attempt(engine: Engine, submission: Submission, alias: tuple[str, Names] | None) -> Attempt:
+    try:
+        if submission.size is not None:
+            engine.memory.admit(submission.size)
+    except ResourceExhausted as refusal:
         # A retry of a write that has been made needs no memory, and must not seem to fail.
-        if (reply := collection.write(Attempt(None, request))) is None:
-            raise
-        return reply
-    alias = (reference, names) if reference in names.aliases else None
-    return collection.write(Attempt(write, request, size or 0, alias))
+        return Attempt(refusal.with_traceback(None), submission.request)
+    return Attempt(submission.write, submission.request, submission.size or 0, alias)
+
+
+def _pending(submissions: Sequence[Submission]) -> list[Submission]:
+    return [submission for submission in submissions if submission.outcome is None]

@@ -1,16 +1,20 @@
-"""Answering the calls that differ only in their inputs with one search."""
+"""Answering the calls that differ only in their inputs with one search, or with one commit."""
 
 import asyncio
 import math
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from nearkin.errors import InvalidArgument, NearkinError, NotFound, ResourceExhausted
 from nearkin_server import workers
+from nearkin_server.collection.commits import MOST_WRITES
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.routing import Submission, submit_all
 from nearkin_server.service.methods import Method, explained, parse
 from nearkin_server.service.monitoring import Monitor
+from nearkin_server.shard.protocol import Outdated
 
 _BATCH_QUERIES = 256
 # Empty bytes would not do in its place: they are a valid response, which says that a write is done.
@@ -56,8 +60,18 @@ def batch_size(calls: Sequence[Call], queries: float = _BATCH_QUERIES) -> int:
     """How many of these calls, which have one key, make a batch of at most so many queries."""
     if len(calls) == 1:
         return 1
+    if calls[0].method.shares_commits:
+        return MOST_WRITES
     longest: int = max(call.inputs.size for call in calls)
     return max(int(queries // longest), 1)
+
+
+@contextmanager
+def _failing_alone(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        call.result = explained(call.method.name, error)
 
 
 class Batcher:
@@ -79,6 +93,8 @@ class Batcher:
                 first.parse()
             if method.shape:
                 method.guarded(self._read, batch, on_loop)
+            elif len(batch) > 1:
+                self._write(batch)
             else:
                 first.result = method.run(self._engine, first.request).SerializeToString()
         except workers.NotQuick:
@@ -91,6 +107,20 @@ class Batcher:
                 failure = explained(method.name, error)
                 for call in batch:
                     call.result = failure
+
+    def _write(self, batch: Sequence[Call]) -> None:
+        """This raises nothing, since a write that has been made must not be run again."""
+        method, submissions = batch[0].method, dict[Call, Submission]()
+        for call in batch:
+            with _failing_alone(call):
+                submissions[call] = method.handler.read(call.request)
+        submit_all(self._engine, batch[0].request.collection, list(submissions.values()))
+        for call, submission in submissions.items():
+            if isinstance(submission.outcome, Outdated):  # Its check failed, and may be repeated.
+                self.run([call])
+                continue
+            with _failing_alone(call):
+                call.result = method.handler.respond(call.request, submission).SerializeToString()
 
     def _read(self, batch: Sequence[Call], on_loop: bool) -> None:
         shape, inputs = batch[0].shape, [call.inputs for call in batch]

@@ -109,7 +109,7 @@ class Dispatcher:
         small = _SMALL_BYTES_IN_FLOOD if now < self._flooded_until else _SMALL_BYTES
         batches: dict[Hashable, list[Call]] = {}
         for call in calls:
-            if not call.method.shape or len(call.payload) > small:
+            if not (call.method.shape or call.method.shares_commits) or len(call.payload) > small:
                 self._defer(call, [call], call.method.pool)
                 continue
             try:
@@ -117,6 +117,9 @@ class Dispatcher:
             except InvalidArgument as error:
                 call.result = error
                 self._settle([call])
+                continue
+            if call.method.shares_commits:
+                self._defer((call.method.name, call.request.collection), [call], call.method.pool)
             else:
                 batches.setdefault(batch_key(call), []).append(call)
         self._place(deque(batches.values()), now + _BURST_SECONDS)

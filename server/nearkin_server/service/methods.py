@@ -64,6 +64,11 @@ class Method:
         """The handler, if it is prepared once for each shape. No other runs on the event loop."""
         return self.handler if isinstance(self.handler, type) else None
 
+    @cached_property
+    def shares_commits(self) -> bool:
+        """Whether its calls to one collection may be handled together."""
+        return isinstance(self.handler, rows.RowWrite)
+
     def run(self, engine: Engine, request: Any) -> Any:
         """The response to a request, which is used up."""
         if self.shape:
@@ -126,10 +131,10 @@ _TABLE = [
     Method("SetAliases", collections.set_aliases, "write", writes=True),
     Method("WaitUntilIndexed", collections.wait_until_indexed, "wait", waits=True),
     Method("Optimize", collections.optimize, "wait", writes=True, waits=True),
-    Method("Upsert", rows.upsert, "write", writes=True),
-    Method("Add", rows.add, "write", writes=True),
-    Method("Update", rows.update, "write", writes=True),
-    Method("Delete", rows.delete, "write", writes=True),
+    Method("Upsert", rows.Upsert(), "write", writes=True),
+    Method("Add", rows.Add(), "write", writes=True),
+    Method("Update", rows.Update(), "write", writes=True),
+    Method("Delete", rows.Delete(), "write", writes=True),
     Method("Get", lookups.Get, "read"),
     Method("Scan", lookups.scan, "read"),
     Method("Count", lookups.Count, "read"),

@@ -1,5 +1,6 @@
 """Handlers that write rows, and the fields that they share with reads."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from nearkin.core import wire
@@ -7,7 +8,7 @@ from nearkin.core.expressions import Filter
 from nearkin.v1 import rows_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
-from nearkin_server.collection.routing import submit
+from nearkin_server.collection.routing import Submission, submit_all
 from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.service.tokens import request_of
 
@@ -20,30 +21,66 @@ def skips(request: Any) -> bool:
     return wire.MISSING.name(request.missing) == "skip"
 
 
-def upsert(engine: Engine, request: pb.UpsertRequest) -> Any:
-    batch = wire.read_batch(request.rows)
-    return pb.UpsertResponse(count=_write_rows(engine, request, writes.Upsert(batch)))
+class RowWrite(ABC):
+    """The handler of an RPC that writes rows. It can take several calls at once, so that they
+    share a commit without a thread for each. Any thread may use it."""
+
+    def __call__(self, engine: Engine, request: Any) -> Any:
+        submission = self.read(request)
+        submit_all(engine, request.collection, [submission])
+        return self.respond(request, submission)
+
+    @abstractmethod
+    def read(self, request: Any) -> Submission: ...
+
+    @abstractmethod
+    def respond(self, request: Any, submission: Submission) -> Any:
+        """The response to a submission that has its outcome. This raises its error, if any."""
 
 
-def add(engine: Engine, request: pb.AddRequest) -> Any:
-    write, response = writes.Add(wire.read_batch(request.rows)), pb.AddResponse()
-    ids = write.ids_from(_write_rows(engine, request, write))
-    wire.write_column(response.ids, ids, wire.is_packed(request.rows.vectors))
-    return response
+class Upsert(RowWrite):
+    """Writes rows under given ids."""
+
+    def read(self, request: pb.UpsertRequest) -> Submission:
+        batch = wire.read_batch(request.rows)
+        return Submission(writes.Upsert(batch), request_of(request), batch_bytes(batch))
+
+    def respond(self, request: pb.UpsertRequest, submission: Submission) -> Any:
+        return pb.UpsertResponse(count=submission.result())
 
 
-def update(engine: Engine, request: pb.UpdateRequest) -> Any:
-    write = writes.Update(wire.read_batch(request.rows), skips(request))
-    return pb.UpdateResponse(count=_write_rows(engine, request, write))
+class Add(RowWrite):
+    """Writes rows under new ids, and answers with those."""
+
+    def read(self, request: pb.AddRequest) -> Submission:
+        batch = wire.read_batch(request.rows)
+        return Submission(writes.Add(batch), request_of(request), batch_bytes(batch))
+
+    def respond(self, request: pb.AddRequest, submission: Submission) -> Any:
+        assert isinstance(submission.write, writes.Add)
+        ids, response = submission.write.ids_from(submission.result()), pb.AddResponse()
+        wire.write_column(response.ids, ids, wire.is_packed(request.rows.vectors))
+        return response
 
 
-def delete(engine: Engine, request: pb.DeleteRequest) -> Any:
-    ids = wire.read_column(request.ids) if request.HasField("ids") else None
-    write = writes.Delete(ids, where_of(request))
-    return pb.DeleteResponse(count=submit(engine, request.collection, write, request_of(request)))
+class Update(RowWrite):
+    """Changes labels or metadata."""
+
+    def read(self, request: pb.UpdateRequest) -> Submission:
+        batch = wire.read_batch(request.rows)
+        write = writes.Update(batch, skips(request))
+        return Submission(write, request_of(request), batch_bytes(batch))
+
+    def respond(self, request: pb.UpdateRequest, submission: Submission) -> Any:
+        return pb.UpdateResponse(count=submission.result())
 
 
-def _write_rows(
-    engine: Engine, request: Any, write: writes.Upsert | writes.Add | writes.Update
-) -> Any:
-    return submit(engine, request.collection, write, request_of(request), batch_bytes(write.batch))
+class Delete(RowWrite):
+    """Removes rows. It needs no room in the memory budget."""
+
+    def read(self, request: pb.DeleteRequest) -> Submission:
+        ids = wire.read_column(request.ids) if request.HasField("ids") else None
+        return Submission(writes.Delete(ids, where_of(request)), request_of(request))
+
+    def respond(self, request: pb.DeleteRequest, submission: Submission) -> Any:
+        return pb.DeleteResponse(count=submission.result())
