@@ -56,7 +56,11 @@ def insert(connection):
 
 
 def median_time(call, target):
-    return np.median(latencies(call, [target] * 400))
+    """In microseconds. It stops by the clock, since a sync takes far longer on some disks."""
+    end, times = time.perf_counter() + SECONDS, []
+    while time.perf_counter() < end:
+        times.extend(latencies(call, [target] * 10))
+    return np.median(times)
 
 
 def rate_of_threads(shop, writers):
