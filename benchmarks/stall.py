@@ -147,14 +147,14 @@ async def measure(directory, kinds, seconds):
     engine, loop = LocalEngine(Path(directory)), asyncio.get_running_loop()
     context = multiprocessing.get_context("spawn")
     rounds = {kind.replace("_", " "): {"quick", kind} for kind in kinds} | {"all at once": kinds}
-    async with serving(engine, Listener(port=0), Monitor(slow_seconds=np.inf)) as address:
+    async with serving(engine, Listener(port=0), Monitor(slow_seconds=np.inf)) as addresses:
         tune_process()
         # The callers give way, since those of a real server do not use its cores.
         with ProcessPoolExecutor(1, context, os.nice, (19,)) as callers:
-            await loop.run_in_executor(callers, fill, address)
+            await loop.run_in_executor(callers, fill, addresses.grpc)
             rows = []
             for name, some in rounds.items():
-                work = loop.run_in_executor(callers, call_for, address, some, seconds)
+                work = loop.run_in_executor(callers, call_for, addresses.grpc, some, seconds)
                 late, own = await stalls_during(work)
                 figures = np.quantile(late, 0.99), late.max(), own.max()
                 rows.append([name, await work, *(f"{figure:.1f}" for figure in figures)])

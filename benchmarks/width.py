@@ -66,7 +66,7 @@ class Plain:
         self.close = self._channel.close
 
     def call(self, rpc):
-        reply = self._channel.unary_unary(path(rpc.method))(rpc.request.SerializeToString())
+        reply = self._channel.unary_unary(path(rpc.method))(rpc.serialised())
         return RESPONSES[rpc.method].FromString(reply)
 
 

@@ -78,13 +78,13 @@ async def watched(tmp_path, monkeypatch):
     monkeypatch.setattr(searching, "search", search)
     engine = LocalEngine(tmp_path)
     async with (
-        serving(engine, Listener(port=0), Monitor()) as address,
-        nearkin.AsyncClient(address) as db,
+        serving(engine, Listener(port=0), Monitor()) as addresses,
+        nearkin.AsyncClient(addresses.grpc) as db,
     ):
         shop = await db.create_collection("shop", 1)
         await shop.add([[0], [1], [2]])
         try:
-            yield shop, gate, batches, address
+            yield shop, gate, batches, addresses.grpc
         finally:
             asyncio.get_running_loop().call_later(0.2, gate.set)
     gate.set()
