@@ -4,9 +4,9 @@ A column that has gaps comes as an array of objects, with None in the gaps.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,13 @@ from nearkin.core.vectors import Dtype
 from nearkin.errors import FailedPrecondition
 from nearkin.scale import Scale
 from nearkin.v1.search_pb2 import Neighbors
+
+
+def _joined(parts: Sequence[Any], name: str) -> NDArray[Any]:
+    """The values of one column, from every response of a call."""
+    if len(parts) == 1:
+        return wire.read_values(getattr(parts[0], name))
+    return concatenate([wire.read_column(getattr(part, name)) for part in parts]).values
 
 
 @dataclass(frozen=True)
@@ -43,16 +50,16 @@ class Hits:
 
     @cached_property
     def ids(self) -> NDArray[Any]:
-        return self._shaped(self._joined("ids").values)
+        return self._shaped(_joined(self._parts, "ids"))
 
     @cached_property
     def distances(self) -> NDArray[np.float64]:
-        return self._shaped(self._joined("distances").values)
+        return self._shaped(_joined(self._parts, "distances"))
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
         """The number of neighbours of each query."""
-        return self._joined("counts").values
+        return _joined(self._parts, "counts")
 
     @property
     def plan(self) -> str:
@@ -73,14 +80,14 @@ class Hits:
         """For ``within``: whether each query has more rows in range than its limit."""
         if not self._parts[0].HasField("truncated"):
             return np.zeros(len(self), bool)
-        return self._joined("truncated").values
+        return _joined(self._parts, "truncated")
 
     @property
     def found(self) -> NDArray[np.bool_]:
         """For ``similar``: whether each id asked for is known, and so has a place here."""
         if not self._parts[0].HasField("found"):
             return np.ones(len(self), bool)
-        return self._joined("found").values
+        return _joined(self._parts, "found")
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -105,7 +112,7 @@ class Hits:
 
     @cached_property
     def _distances(self) -> NDArray[np.float64]:
-        return self._joined("distances").values
+        return _joined(self._parts, "distances")
 
     @cached_property
     def _columns(self) -> dict[str, Column]:
@@ -122,11 +129,6 @@ class Hits:
     @cached_property
     def _fields(self) -> list[str]:
         return [name for name in self._columns if name not in (ID, LABEL)]
-
-    def _joined(self, field: str) -> Column:
-        if len(self._parts) == 1:
-            return wire.read_column(getattr(self._parts[0], field))
-        return concatenate([wire.read_column(getattr(part, field)) for part in self._parts])
 
     def _shaped(self, flat: NDArray[Any]) -> NDArray[Any]:
         if len(self._parts) == 1 and len(self._parts[0].counts.packed) == 8:  # one query
@@ -153,32 +155,65 @@ class Rows:
         return len(self.ids)
 
 
-@dataclass(frozen=True, eq=False)
 class Prediction:
     """What every vote reports. Its arrays have one entry for each query."""
 
-    #: The k that was asked for, or the default that stood in.
-    k: int
-    vote: str
-    #: For softmax only.
-    temperature: float | None
-    #: The distance to the nearest voter. A large one marks a query unlike any stored row.
-    nearest_distance: NDArray[np.float64]
-    #: The voters, with ``explain=True``.
-    neighbors: Hits | None
+    _SHOWN: ClassVar[tuple[str, ...]] = ("k", "vote", "temperature", "nearest_distance")
+
+    def __init__(self, parts: Sequence[Any], has_coverage: bool) -> None:
+        # Columns are decoded on demand: few callers read them all.
+        self._parts = parts
+        self._has_coverage = has_coverage
+
+    @property
+    def k(self) -> int:
+        """The k that was asked for, or the default that stood in."""
+        return int(self._parts[0].poll.k)
+
+    @property
+    def vote(self) -> str:
+        return wire.VOTE.name(self._parts[0].poll.vote) or ""
+
+    @property
+    def temperature(self) -> float | None:
+        """For softmax only."""
+        return cast(float | None, wire.optional(self._parts[0].poll, "temperature"))
+
+    @cached_property
+    def nearest_distance(self) -> NDArray[np.float64]:
+        """The distance to the nearest voter. A large one marks a query unlike any stored row."""
+        return _joined([part.poll for part in self._parts], "nearest_distance")
+
+    @cached_property
+    def neighbors(self) -> Hits | None:
+        """The voters, with ``explain=True``."""
+        if not self._parts[0].poll.HasField("neighbors"):
+            return None
+        return Hits([part.poll.neighbors for part in self._parts])
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SHOWN)
+        return f"{type(self).__name__}({shown})"
 
 
-@dataclass(frozen=True, eq=False)
 class Classification(Prediction):
-    labels: NDArray[Any]
-    #: The winning label's share of the vote.
-    confidence: NDArray[np.float64]
-    #: Every label among live rows, sorted.
-    classes: NDArray[Any]
-    #: The votes cast: how many labels each query's voters have, those labels, and their shares.
-    _tally: tuple[NDArray[np.int64], NDArray[Any], NDArray[np.float64]] = field(repr=False)
-    #: The size of each set, or -1 for every class, and their labels in turn.
-    _sets: tuple[NDArray[np.int64], NDArray[Any]] | None = field(repr=False)
+    """The result of ``classify``."""
+
+    _SHOWN = (*Prediction._SHOWN, "labels", "confidence", "classes")
+
+    def __init__(self, parts: Sequence[Any], has_coverage: bool, classes: NDArray[Any]) -> None:
+        super().__init__(parts, has_coverage)
+        #: Every label among live rows, sorted.
+        self.classes = classes
+
+    @cached_property
+    def labels(self) -> NDArray[Any]:
+        return _joined(self._parts, "labels")
+
+    @cached_property
+    def confidence(self) -> NDArray[np.float64]:
+        """The winning label's share of the vote."""
+        return _joined(self._parts, "confidence")
 
     @cached_property
     def sets(self) -> list[NDArray[Any]]:
@@ -187,9 +222,10 @@ class Classification(Prediction):
         A set is empty where no label is likely enough, and has every class if the neighbours
         alone cannot give the coverage.
         """
-        if self._sets is None:
+        if not self._has_coverage:
             raise FailedPrecondition("label sets need a coverage, as in coverage=0.9")
-        counts, labels = self._sets
+        # A count of -1 stands for every class.
+        counts, labels = _joined(self._parts, "set_counts"), _joined(self._parts, "set_labels")
         ends = counts.clip(0).cumsum().tolist()
         return [
             self.classes if count < 0 else labels[end - count : end]
@@ -199,26 +235,36 @@ class Classification(Prediction):
     @cached_property
     def probabilities(self) -> NDArray[np.float64]:
         """Each class's share of the vote, with shape (queries, classes)."""
-        counts, labels, shares = self._tally
+        counts, labels, shares = (
+            _joined(self._parts, name) for name in ("tally_counts", "tally_labels", "tally_shares")
+        )
         table = np.zeros((len(counts), len(self.classes)))
         queries = np.repeat(np.arange(len(counts)), counts)
         table[queries, np.searchsorted(self.classes, labels)] = shares
         return table
 
 
-@dataclass(frozen=True, eq=False)
 class Regression(Prediction):
-    values: NDArray[np.float64]
-    #: The weighted standard deviation of the voters' values.
-    spread: NDArray[np.float64]
-    _margins: NDArray[np.float64] | None = field(repr=False)
+    """The result of ``regress``."""
+
+    _SHOWN = (*Prediction._SHOWN, "values", "spread")
+
+    @cached_property
+    def values(self) -> NDArray[np.float64]:
+        return _joined(self._parts, "values")
+
+    @cached_property
+    def spread(self) -> NDArray[np.float64]:
+        """The weighted standard deviation of the voters' values."""
+        return _joined(self._parts, "spread")
 
     @property
     def intervals(self) -> NDArray[np.float64]:
         """With ``coverage``: each query's lower and upper bound, with shape (queries, 2)."""
-        if self._margins is None:
+        if not self._has_coverage:
             raise FailedPrecondition("intervals need a coverage, as in coverage=0.9")
-        return np.stack([self.values - self._margins, self.values + self._margins], axis=1)
+        margins = _joined(self._parts, "margins")
+        return np.stack([self.values - margins, self.values + margins], axis=1)
 
 
 @dataclass(frozen=True)

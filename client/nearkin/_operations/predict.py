@@ -4,20 +4,23 @@ import warnings
 from typing import Any, Literal
 
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from nearkin._operations.base import Handle, Operation
-from nearkin._operations.queries import ask, joined, set_scope
+from nearkin._operations.prepared import field, prepared, where_field
+from nearkin._operations.queries import ask, set_accuracy
 from nearkin._operations.rows import ArrayLike
 from nearkin.core import limits, wire
 from nearkin.core.arguments import integer, number, text
 from nearkin.core.expressions import Filter
 from nearkin.core.vectors import as_matrix
-from nearkin.results import Classification, Hits, Regression
+from nearkin.results import Classification, Regression
 from nearkin.v1 import predict_pb2 as pb
 
 # Sizes the requests of a call that leaves k to the server.
 _LARGEST_DEFAULT_K = 64
+_NO_CLASSES = ("", np.empty(0))
 
 
 def classify(
@@ -51,37 +54,22 @@ def classify(
 
     See ``search`` for the other options.
     """
-    request = pb.ClassifyRequest(collection=self.name, ties=wire.TIES.number(ties))
-    _set_options(request, k, vote, temperature, target, explain, coverage)
-    set_scope(request, where, recall, exact)
-    key = (self.name, request.target)
-    known = self._known_classes.get(key, ("", np.empty(0)))
-    request.known_classes = known[0]
+    options = _classify_options(
+        self.name, ties, k, vote, temperature, target, recall, exact, explain, coverage
+    ) + where_field("Classify", where)
+    key = (self.name, target or "")
+    digest, classes = self._known_classes.get(key, _NO_CLASSES)
+    options += field("Classify", "known_classes", digest.encode())
     matrix = as_matrix(queries, "queries")
     width = max(k or 0, _LARGEST_DEFAULT_K) if coverage or not k else k
-    responses = yield from ask("Classify", request, matrix, width, timeout)
-
-    lists = {r.classes_digest: _classes_in(r, known[1]) for r in responses}
-    self._known_classes[key] = next(reversed(lists.items()))
-    # A write between the parts of a large batch can change the classes.
-    classes = np.unique(np.concatenate([*lists.values()])) if len(lists) > 1 else lists.popitem()[1]
-    return Classification(
-        *_read_polls([response.poll for response in responses]),
-        labels=joined([response.labels for response in responses]),
-        confidence=joined([response.confidence for response in responses]),
-        classes=classes,
-        _tally=(
-            joined([response.tally_counts for response in responses]),
-            joined([response.tally_labels for response in responses]),
-            joined([response.tally_shares for response in responses]),
-        ),
-        _sets=None
-        if coverage is None
-        else (
-            joined([response.set_counts for response in responses]),
-            joined([response.set_labels for response in responses]),
-        ),
-    )
+    responses = yield from ask(self, "Classify", options, matrix, width, timeout)
+    if len(responses) > 1 or responses[0].HasField("classes"):
+        lists = {response.classes_digest: _classes_in(response, classes) for response in responses}
+        self._known_classes[key] = _, classes = next(reversed(lists.items()))
+        if len(lists) > 1:  # A write between the parts of a large batch has changed the classes.
+            classes = np.unique(np.concatenate([*lists.values()]))
+    _warn_of_few_voters(responses[0].poll)
+    return Classification(responses, coverage is not None, classes)
 
 
 def regress(
@@ -103,28 +91,38 @@ def regress(
 
     The plain vote is ``"mean"``, and ``coverage`` gives ``intervals``. See ``classify``.
     """
-    request = pb.RegressRequest(collection=self.name)
-    _set_options(request, k, vote, temperature, target, explain, coverage)
-    set_scope(request, where, recall, exact)
+    options = _regress_options(
+        self.name, k, vote, temperature, target, recall, exact, explain, coverage
+    ) + where_field("Regress", where)
     matrix = as_matrix(queries, "queries")
-    responses = yield from ask("Regress", request, matrix, k or _LARGEST_DEFAULT_K, timeout)
-    return Regression(
-        *_read_polls([response.poll for response in responses]),
-        values=joined([response.values for response in responses]),
-        spread=joined([response.spread for response in responses]),
-        _margins=None if coverage is None else joined([r.margins for r in responses]),
-    )
+    responses = yield from ask(self, "Regress", options, matrix, k or _LARGEST_DEFAULT_K, timeout)
+    _warn_of_few_voters(responses[0].poll)
+    return Regression(responses, coverage is not None)
 
 
-def _set_options(
+@prepared
+def _classify_options(collection: str, ties: str, *shared: Any) -> Message:
+    request = pb.ClassifyRequest(collection=collection, ties=wire.TIES.number(ties))
+    return _with_options(request, *shared)
+
+
+@prepared
+def _regress_options(collection: str, *shared: Any) -> Message:
+    return _with_options(pb.RegressRequest(collection=collection), *shared)
+
+
+def _with_options(
     request: pb.ClassifyRequest | pb.RegressRequest,
     k: int | None,
     vote: str | None,
     temperature: float | None,
     target: str | None,
+    recall: float | None,
+    exact: bool,
     explain: bool,
     coverage: float | None,
-) -> None:
+) -> Message:
+    set_accuracy(request, recall, exact)
     request.vote = wire.VOTE.number(vote)
     request.explain = bool(explain)
     if k is not None:
@@ -135,25 +133,17 @@ def _set_options(
         request.coverage = number("coverage", coverage)
     if target is not None:
         request.target = text("target", target)
+    return request
 
 
 def _classes_in(response: pb.ClassifyResponse, known: NDArray[Any]) -> NDArray[Any]:
     if not response.HasField("classes"):
         return known
     classes = wire.read_column(response.classes).values
-    classes.flags.writeable = False  # later results share it
+    classes.flags.writeable = False  # Later results share it.
     return classes
 
 
-def _read_polls(polls: list[pb.Poll]) -> tuple[int, str, float | None, NDArray[Any], Any]:
-    poll = polls[0]
-    if poll.voters < poll.k:
-        message = f"k is {poll.k}, but only {poll.voters} rows can vote"
-        warnings.warn(message, stacklevel=4)
-    return (
-        poll.k,
-        wire.VOTE.name(poll.vote) or "",
-        wire.optional(poll, "temperature"),
-        joined([poll.nearest_distance for poll in polls]),
-        Hits([poll.neighbors for poll in polls]) if poll.HasField("neighbors") else None,
-    )
+def _warn_of_few_voters(summary: pb.Poll) -> None:
+    if summary.voters < summary.k:
+        warnings.warn(f"k is {summary.k}, but only {summary.voters} rows can vote", stacklevel=4)

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
+from google.protobuf.message import Message
 
 from nearkin._operations.base import Handle, Operation
 from nearkin._operations.collections import catalogue
-from nearkin._operations.queries import Exclusion, ask, copy_of, field_names, runs_of, set_scope
+from nearkin._operations.prepared import field, ids_field, prepared, where_field
+from nearkin._operations.queries import Exclusion, ask, field_names, runs_of, set_accuracy
 from nearkin._operations.rows import ArrayLike, Missing
 from nearkin.core import limits, wire
 from nearkin.core.arguments import integer, number, text
@@ -48,11 +50,12 @@ def search(
         group_by: Return at most ``per_group`` rows (1 by default) with each value of this field.
         timeout: Seconds, in place of the client's.
     """
-    request = pb.SearchRequest(collection=self.name, k=integer("k", k, limits.K))
+    options = _search_options(
+        self.name, k, recall, exact, field_names(fields), diversity, group_by, per_group
+    ) + where_field("Search", where)
     matrix = as_matrix(queries, "queries")
-    _set_options(request, where, recall, exact, fields, diversity, group_by, per_group)
     exclusion = None if exclude is None else Exclusion.of(exclude, len(matrix.values))
-    responses = yield from ask("Search", request, matrix, k, timeout, exclusion)
+    responses = yield from ask(self, "Search", options, matrix, k, timeout, exclusion)
     return Hits([response.neighbors for response in responses])
 
 
@@ -73,15 +76,11 @@ def within(
 
     A query gets its ``limit`` nearest at most, and ``hits.truncated`` tells if it has more.
     """
-    request = pb.WithinRequest(
-        collection=self.name,
-        radius=number("radius", radius),
-        limit=integer("limit", limit, limits.K),
-    )
+    options = _within_options(self.name, radius, limit, recall, exact, field_names(fields))
+    options += where_field("Within", where)
     matrix = as_matrix(queries, "queries")
-    _set_options(request, where, recall, exact, fields)
     exclusion = None if exclude is None else Exclusion.of(exclude, len(matrix.values))
-    responses = yield from ask("Within", request, matrix, limit, timeout, exclusion)
+    responses = yield from ask(self, "Within", options, matrix, limit, timeout, exclusion)
     return Hits([response.neighbors for response in responses])
 
 
@@ -110,31 +109,24 @@ def similar(
         missing: ``"skip"`` drops an unknown id from the batch, instead of raising ``NotFound``.
             ``hits.found`` then tells which ids have a result.
     """
-    request = pb.SimilarRequest(
-        collection=self.name,
-        k=integer("k", k, limits.K),
-        source=_source(source),
-        missing=wire.MISSING.number(missing),
-        packed=True,
-    )
+    names = field_names(fields)
+    options = _similar_options(
+        self.name, source, missing, k, recall, exact, names, diversity, group_by, per_group
+    ) + where_field("Similar", where)
     wanted = as_ids(ids)
-    _set_options(request, where, recall, exact, fields, diversity, group_by, per_group)
     exclusion = None if exclude is None else Exclusion.of(exclude, wanted.size)
     small = is_small(wanted.size, k)
     runs = [slice(0, wanted.size)] if small else runs_of(wanted.cell_bytes(), k, exclusion)
-    if len(runs) > 1:
+    if len(runs) > 1:  # Every part must read the same collections, even if an alias moves.
         listed = yield from catalogue()
-        request.collection, request.source = (
-            listed.uids.get(listed.aliases.get(name, name), name)
-            for name in (request.collection, request.source)
-        )
+        for role, name in (("collection", self.name), ("source", source or "")):
+            uid = listed.uids.get(listed.aliases.get(name, name), name)
+            options += field("Similar", role, uid.encode())
     parts = []
     for run in runs:
-        part = copy_of(request)
-        wire.write_column(part.ids, wanted.take(run))
-        if exclusion:
-            exclusion.write(part.exclude, run)
-        parts.append((yield Rpc("Similar", part, timeout, small)).neighbors)
+        request = options + exclusion.field("Similar", run) if exclusion else options
+        request += ids_field("Similar", wanted if small else wanted.take(run))
+        parts.append((yield Rpc("Similar", request, timeout, small)).neighbors)
     return Hits(parts)
 
 
@@ -170,48 +162,95 @@ def recommend(
         source: Another collection to look the ids up in. They are then not left out.
         missing: ``"skip"`` goes on without an unknown id, instead of raising ``NotFound``.
     """
+    shared = k, recall, exact, field_names(fields), diversity, group_by, per_group
+    request = _recommend_options(self.name, source, missing, strategy, *shared)
+    request += where_field("Recommend", where)
+    if exclude is not None:
+        request += Exclusion.of(exclude, 1).field("Recommend", slice(0, 1))
+    request += _examples_field("positive", positive, positive_weights)
+    request += _examples_field("negative", negative, negative_weights)
+    return Hits([(yield Rpc("Recommend", request, timeout, is_small(1, k))).neighbors])
+
+
+@prepared
+def _search_options(collection: str, *shared: Any) -> Message:
+    return _with_options(pb.SearchRequest(collection=collection), *shared)
+
+
+@prepared
+def _within_options(
+    collection: str,
+    radius: float,
+    limit: int,
+    recall: float | None,
+    exact: bool,
+    fields: tuple[str, ...],
+) -> Message:
+    request = pb.WithinRequest(
+        collection=collection,
+        radius=number("radius", radius),
+        limit=integer("limit", limit, limits.K),
+        fields=fields,
+    )
+    set_accuracy(request, recall, exact)
+    return request
+
+
+@prepared
+def _similar_options(collection: str, source: str | None, missing: str, *shared: Any) -> Message:
+    request = pb.SimilarRequest(
+        collection=collection,
+        source=_source(source),
+        missing=wire.MISSING.number(missing),
+        packed=True,
+    )
+    return _with_options(request, *shared)
+
+
+@prepared
+def _recommend_options(
+    collection: str, source: str | None, missing: str, strategy: str, *shared: Any
+) -> Message:
     request = pb.RecommendRequest(
-        collection=self.name,
-        k=integer("k", k, limits.K),
+        collection=collection,
         strategy=wire.STRATEGY.number(strategy),
         missing=wire.MISSING.number(missing),
         source=_source(source),
         packed=True,
     )
-    _set_examples(request.positive, positive, positive_weights, "positive")
-    _set_examples(request.negative, negative, negative_weights, "negative")
-    _set_options(request, where, recall, exact, fields, diversity, group_by, per_group)
-    if exclude is not None:
-        Exclusion.of(exclude, 1).write(request.exclude, slice(0, 1))
-    return Hits([(yield Rpc("Recommend", request, timeout, is_small(1, k))).neighbors])
+    return _with_options(request, *shared)
 
 
 def _source(name: str | None) -> str:
     return "" if name is None else text("source", name)
 
 
-def _set_options(
-    request: Any,
-    where: Filter | None,
+def _with_options(
+    request: pb.SearchRequest | pb.SimilarRequest | pb.RecommendRequest,
+    k: int,
     recall: float | None,
     exact: bool,
-    fields: Iterable[str],
-    diversity: float = 0,
-    group_by: str | None = None,
-    per_group: int | None = None,
-) -> None:
-    set_scope(request, where, recall, exact)
-    if not isinstance(fields, tuple) or fields:
-        request.fields.extend(field_names(fields))
+    fields: tuple[str, ...],
+    diversity: float,
+    group_by: str | None,
+    per_group: int | None,
+) -> Message:
+    request.k = integer("k", k, limits.K)
+    set_accuracy(request, recall, exact)
+    request.fields.extend(fields)
     if diversity:
         request.variety.diversity = number("diversity", diversity)
     if group_by is not None:
         request.variety.group_by = text("group_by", group_by)
     if per_group is not None:
         request.variety.per_group = integer("per_group", per_group, limits.K)
+    return request
 
 
-def _set_examples(message: pb.Examples, examples: Any, weights: Any, what: str) -> None:
+def _examples_field(what: str, examples: Any, weights: Any) -> bytes:
+    if examples is None and weights is None:
+        return b""
+    message = pb.Examples()
     if examples is not None:
         try:
             array = np.asarray(
@@ -232,3 +271,4 @@ def _set_examples(message: pb.Examples, examples: Any, weights: Any, what: str) 
         if column.size and (column.type not in ("int", "float") or column.present is not None):
             raise InvalidArgument(f"{what}_weights must be numbers")
         message.weights.extend(column.values.tolist())
+    return field("Recommend", what, message.SerializeToString())

@@ -1,6 +1,7 @@
 """Columns of ids, labels and metadata, as the SDK and the server both hold them in flight."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Literal, NamedTuple, cast
 
@@ -26,8 +27,10 @@ ID, LABEL = "id", "label"
 
 
 class Column(NamedTuple):
+    """One typed value for each of a run of rows, any of which may be null."""
+
     type: ColumnType
-    #: One for each cell; arbitrary in a gap.
+    #: One for each cell; arbitrary in a null one.
     values: NDArray[Any]
     #: Whether each cell has a value. None says that all have.
     present: NDArray[np.bool_] | None = None
@@ -38,7 +41,7 @@ class Column(NamedTuple):
 
     @property
     def filled(self) -> NDArray[Any]:
-        """The values, without the gaps."""
+        """The values, without the nulls."""
         return self.values if self.present is None else self.values[self.present]
 
     @property
@@ -50,7 +53,7 @@ class Column(NamedTuple):
         return Column(self.type, self.values[rows], present)
 
     def to_array(self) -> NDArray[Any]:
-        """The array that users see: one of objects, with None, if there are gaps."""
+        """The array that users see: one of objects, with None, if there are nulls."""
         if self.present is None or self.present.all():
             return self.values
         cells = self.values.astype(object)
@@ -105,11 +108,14 @@ def join_columns(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
 
 
 def as_column(cells: object, name: str) -> Column:
-    """Read what a user gave. None, NaN and pandas' NA are gaps; a lone value is one cell."""
+    """Read what a user gave. None, NaN and pandas' NA are nulls; a lone value is one cell."""
     if isinstance(cells, Column):
         return cells
+    if type(cells) is int or (type(cells) is list and set(map(type, cells)) == {int}):
+        with suppress(OverflowError):  # The general way below names the cell that is too large.
+            return Column("int", np.array(cells, DTYPES["int"], ndmin=1))
     if hasattr(cells, "to_numpy") and not isinstance(getattr(cells, "dtype", None), np.dtype):
-        # Left to themselves, pandas and Arrow turn integers with gaps into floats.
+        # Left to themselves, pandas and Arrow turn integers with nulls into floats.
         cells = cast(Any, cells).to_pylist() if hasattr(cells, "to_pylist") else _cells_of(cells)
     if hasattr(cells, "__array__"):
         array = np.atleast_1d(np.asarray(untensored(cells)))

@@ -37,6 +37,8 @@ class Filter:
 
 @dataclass(frozen=True, eq=False)
 class FieldTest(Filter):
+    """A filter that compares one field with some values."""
+
     field: str
     operator: Operator
     values: Column
@@ -44,11 +46,15 @@ class FieldTest(Filter):
 
 @dataclass(frozen=True, eq=False)
 class Negation(Filter):
+    """The result of ``~``."""
+
     operand: Filter
 
 
 @dataclass(frozen=True, eq=False)
 class Junction(Filter):
+    """The result of ``&`` or ``|``."""
+
     kind: Literal["all", "any"]
     operands: tuple[Filter, ...]
 
@@ -93,7 +99,9 @@ class Field:
 
     def isin(self, values: Iterable[Any]) -> Filter:
         """The value is one of these."""
-        return FieldTest(self.name, "in", self._values(values))
+        column = self._values(values)
+        # A filter must not change when the caller's array does.
+        return FieldTest(self.name, "in", column._replace(values=column.values.copy()))
 
     def contains(self, item: str) -> Filter:
         """The field is a list that has this item."""
@@ -114,7 +122,7 @@ class Field:
 
     def _values(self, values: Iterable[Any]) -> Column:
         column = as_column(values, f"the filter on {self.name!r}")
-        if not column.has_value.all():
+        if column.present is not None and not column.present.all():
             raise InvalidArgument(f"None and NaN match nothing; use col({self.name!r}).is_null()")
         return column
 

@@ -67,6 +67,7 @@ TYPE_NUMBERS: dict[ColumnType, Any] = {
     type: COLUMN_TYPE.number(None if type == "null" else type) for type in get_args(ColumnType)
 }
 _PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
+_NUMBER_DTYPES = {number: DTYPES[type] for number, type in _PACKABLE.items() if type != "bool"}
 _DTYPE_NUMBERS = {dtype: DTYPE.number(name) for name, dtype in STORED_DTYPES.items()}
 _ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
 _PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
@@ -116,6 +117,13 @@ def read_column(message: data_pb2.Column) -> Column:
             f"a column marks {present.sum()} cells as present, but has {len(values)} values"
         )
     return with_nulls(type, values, present)
+
+
+def read_values(message: data_pb2.Column) -> NDArray[Any]:
+    """The values of a column in a response that cannot have nulls."""
+    if (packed := message.packed) and (dtype := _NUMBER_DTYPES.get(message.type)) is not None:
+        return np.frombuffer(bytearray(packed), dtype)
+    return read_column(message).values
 
 
 def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:

@@ -1,0 +1,100 @@
+"""Requests for reads, put together from serialised pieces.
+
+Protobuf reads messages that follow one another as one. So a read's options are checked and
+serialised once for each shape of call, its filter once for each filter, and a call only appends
+its own queries or ids. A large batch is copied just once on its way into the request.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import numpy as np
+from google.protobuf.message import Message
+
+from nearkin.core import wire
+from nearkin.core.columns import Column
+from nearkin.core.expressions import Filter
+from nearkin.core.rpc import SERVICE
+from nearkin.core.vectors import Matrix
+from nearkin.v1 import data_pb2, filter_pb2
+
+P = ParamSpec("P")
+
+_SHAPES_KEPT = 256
+_LENGTH_DELIMITED = 2
+
+
+def prepared(build: Callable[P, Message]) -> Callable[P, bytes]:
+    """Serialise the message that a function builds, and remember it by the arguments."""
+
+    def serialise(*options: Any) -> bytes:
+        return build(*options).SerializeToString()  # type: ignore[call-arg]
+
+    # By type too, or k=2.0 would pass for the k=2 that was checked before it.
+    remembered = functools.lru_cache(_SHAPES_KEPT, typed=True)(serialise)
+
+    def serialised(*options: Any) -> bytes:
+        try:
+            return remembered(*options)
+        except TypeError:  # An option cannot be hashed. Its check will say what is wrong with it.
+            return serialise(*options)
+
+    return serialised  # type: ignore[return-value]
+
+
+def field(method: str, name: str, content: bytes) -> bytes:
+    """A field of a method's request that holds this text or serialised message."""
+    return _field_start(method, name, len(content)) + content
+
+
+def where_field(method: str, where: Filter | None) -> bytes:
+    if where is None:
+        return b""
+    # A filter never changes, so it keeps its serialised form, and for no longer than it lives.
+    kept = vars(where) if isinstance(where, Filter) else {}
+    if "_serialised" not in kept:
+        wire.write_filter(message := filter_pb2.Filter(), where)
+        kept["_serialised"] = message.SerializeToString()
+    return field(method, "where", kept["_serialised"])
+
+
+def ids_field(method: str, ids: Column) -> bytes:
+    wire.write_column(message := data_pb2.Column(), ids)
+    return field(method, "ids", message.SerializeToString())
+
+
+def with_queries(method: str, options: bytes, queries: Matrix) -> bytes:
+    values, names = queries
+    start = _queries_start(method, values.shape, values.dtype, names)
+    return b"".join((options, start, np.ascontiguousarray(values)))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def _queries_start(
+    method: str, shape: tuple[int, int], dtype: np.dtype[Any], names: tuple[str, ...]
+) -> bytes:
+    """All of a request's `queries` but the numbers, which come last."""
+    rows, dim = shape
+    size = rows * dim * dtype.itemsize
+    vectors = data_pb2.Vectors(
+        rows=rows, dim=dim, dtype=wire.DTYPE.number(dtype.name), feature_names=names
+    )
+    start = vectors.SerializeToString() + _start(vectors.PACKED_FIELD_NUMBER, size)
+    return _field_start(method, "queries", len(start) + size) + start
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def _field_start(method: str, name: str, size: int) -> bytes:
+    return _start(SERVICE.methods_by_name[method].input_type.fields_by_name[name].number, size)
+
+
+def _start(number: int, size: int) -> bytes:
+    """What protobuf writes before a field of this many bytes: its tag and its size, as varints."""
+    encoded = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, size):
+        while value > 0x7F:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
