@@ -1,23 +1,34 @@
-"""Plain unary searches under h2load (Debian's nghttp2-client), beside an empty grpcio handler."""
+"""Plain unary searches under h2load (Debian's nghttp2-client), beside an empty grpcio handler.
 
+    python -m benchmarks.unary [DIRECTORY]
+
+The directory has an optimized collection "wordnet", and is left as it is. Without one, it is built.
+
+h2load sends one body over and over. So 32 of them run at once, each with a query of its own and
+two calls under way, and every round has new queries.
+"""
+
+import json
 import multiprocessing
 import re
-import struct
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+
+import numpy as np
 
 import nearkin
 from benchmarks import datasets
-from benchmarks.common import free_port, in_turn, loaded, print_table, spread
-from nearkin.core import wire
+from benchmarks.common import copy_of, free_port, in_turn, loaded, print_table, spread
+from nearkin.core import connect, wire
 from nearkin.core.rpc import SERVICE, path
 from nearkin.core.vectors import Matrix
 from nearkin.v1 import search_pb2
 from nearkin_server.cli.launch import COMMAND, ServerProcess
 
-CALLS = 10_000
+CALLERS, ROUNDS, SECONDS = 32, 5, 1.5
 WITHOUT_GATHERING = """
 import runpy
 from nearkin_server.transport.gathering import Gatherer
@@ -28,10 +39,30 @@ async def submit(self, calls, unary=False):
 Gatherer.submit = submit
 runpy.run_module("nearkin_server.cli.main", run_name="__main__")
 """
+
+
+def protobuf(query):
+    request = search_pb2.SearchRequest(collection="wordnet", k=10)
+    wire.write_matrix(request.queries, Matrix(query[None]))
+    return request.SerializeToString()
+
+
+def as_json(query):
+    values = [float(str(value)) for value in query]  # These are float32's shortest decimals.
+    return json.dumps({"collection": "wordnet", "k": 10, "queries": {"values": values}}).encode()
+
+
+#: For each way to call: the body for a query, and h2load's flags.
+GRPC = (
+    lambda query: connect.enveloped(protobuf(query)),
+    ["-c1", "-m2", "-H", "content-type: application/grpc", "-H", "te: trailers"],
+)
+HTTP = protobuf, ["--h1", "-c2", "-H", "content-type: application/proto"]
+JSON = as_json, ["--h1", "-c2", "-H", "content-type: application/json"]
 SERVERS = [
-    ("grpcio", COMMAND, []),
-    ("grpcio, without gathering", [sys.executable, "-c", WITHOUT_GATHERING], []),
-    ("native", COMMAND, ["--native"]),
+    (COMMAND, [], {"gRPC": GRPC, "HTTP, protobuf": HTTP, "HTTP, JSON": JSON}),
+    ([sys.executable, "-c", WITHOUT_GATHERING], [], {"gRPC, without gathering": GRPC}),
+    (COMMAND, ["--native"], {"gRPC, native": GRPC}),
 ]
 
 
@@ -56,52 +87,66 @@ def serve_nothing(port, ready):
     uvloop.run(serve())
 
 
-def h2load(address, body):
-    command = ["h2load", "-n", str(CALLS), "-c", "4", "-m", "16", "-d", body]
-    command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-    output = subprocess.check_output([*command, f"http://{address}{path('Search')}"], text=True)
-    assert f"{CALLS} succeeded" in output, output
-    return float(re.search(r"([\d.]+) req/s", output)[1]), int(
-        re.search(r"\((\d+)\) data", output)[1]
-    )
+def h2load(url, way, queries, least_bytes=0):
+    """Calls a second. A response must have `least_bytes`, since gRPC's errors have status 200."""
+    encode, flags = way
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        runs = []
+        for number, query in enumerate(queries):
+            (body := Path(folder, str(number))).write_bytes(encode(query))
+            # The warm-up covers the time in which the others start.
+            command = ["h2load", *flags, "-d", body, "-D", f"{SECONDS * 1000:.0f}ms"]
+            command += ["--warm-up-time", "300ms", url + path("Search")]
+            runs.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+        outputs = b"".join(run.communicate()[0] for run in runs).decode()
+
+    def total(pattern):
+        return sum(map(int, re.findall(pattern, outputs)))
+
+    calls = total(r"(\d+) succeeded")
+    assert calls and not total(r"(\d+) failed"), outputs
+    assert total(r"\((\d+)\) data") >= least_bytes * calls, "the answers had no neighbours"
+    return calls / SECONDS
 
 
-def measure(directory, query):
-    request = search_pb2.SearchRequest(collection="wordnet", k=10)
-    wire.write_matrix(request.queries, Matrix(query[None]))
+def measure(directory, queries):
     context, port = multiprocessing.get_context("spawn"), free_port()
-    ready = context.Event()
+    ready, rng = context.Event(), np.random.default_rng(0)
     empty = context.Process(target=serve_nothing, args=(port, ready), daemon=True)
     empty.start()
     ready.wait()
-    with tempfile.NamedTemporaryFile() as body:
-        body.write(struct.pack(">BI", 0, request.ByteSize()) + request.SerializeToString())
-        body.flush()
 
-        def search(address):
-            rate, received = h2load(address, body.name)
-            assert received > 160 * CALLS, "the calls were answered without neighbours"
-            return rate
+    def load(url, way, least_bytes):
+        return lambda: h2load(url, way, rng.choice(queries, CALLERS, replace=False), least_bytes)
 
-        rows = []
-        for name, command, flags in SERVERS:
-            with ServerProcess(directory, *flags, command=command) as server:
-                works = {
-                    "empty": lambda: h2load(f"127.0.0.1:{port}", body.name)[0],
-                    name: lambda: search(server.address),
-                }
-                base, ours = in_turn(works, 5).values()
-            rows.append([name, spread(ours), spread(base), f"{sorted(ours / base)[2]:.2f}"])
+    rows = []
+    for command, flags, ways in SERVERS:
+        with ServerProcess(directory, "--http-port", "0", *flags, command=command) as server:
+            with nearkin.Client(server.url) as db:
+                db.collection("wordnet").search(queries)
+            works = {"empty": load(f"http://127.0.0.1:{port}", GRPC, 0)}
+            for name, way in ways.items():
+                works[name] = load(
+                    f"http://{server.address}" if way is GRPC else server.url, way, 150
+                )
+            rates = in_turn(works, ROUNDS)
+        for name in ways:
+            ratio = np.median(rates[name] / rates["empty"])
+            rows.append([name, spread(rates[name]), spread(rates["empty"]), f"{ratio:.2f}"])
     empty.terminate()
-    print_table(["server", "searches/s", "empty grpcio handler, calls/s", "ratio"], rows)
+    print_table(["calls", "searches/s", "empty grpcio handler, calls/s", "ratio"], rows)
 
 
 def main():
     data = datasets.load("wordnet")
-    with tempfile.TemporaryDirectory() as directory:
-        with nearkin.open(directory) as db:
-            loaded(db, data).optimize()
-        measure(Path(directory), data.queries[0])
+    with ExitStack() as stack:
+        if sys.argv[1:]:
+            directory = stack.enter_context(copy_of(sys.argv[1]))
+        else:
+            directory = stack.enter_context(tempfile.TemporaryDirectory())
+            with nearkin.open(directory) as db:
+                loaded(db, data).optimize()
+        measure(Path(directory), data.queries)
 
 
 if __name__ == "__main__":

@@ -202,7 +202,11 @@ def commands(address, data, folder):
 
 def measure(name, case):
     data = Data(case)
-    with tempfile.TemporaryDirectory() as root, served() as (server, db), nearkin.open() as local:
+    with (
+        tempfile.TemporaryDirectory() as root,
+        served("--http-port", "0") as (server, db),
+        nearkin.open() as local,
+    ):
         plain = nearkin.Client()
         plain._transport = Plain(server.address)
         loads = {}
@@ -210,6 +214,7 @@ def measure(name, case):
             loads[title] = f"{seconds(lambda: load(client, case, data)) * 1e3:,.0f}"  # noqa: B023
         awaited = Awaiting.connect(server.address)
         clients = {"in-process": local, "sync": db, "async": awaited, "plain gRPC": plain}
+        clients["HTTP"] = nearkin.Client(server.url)
         works = {title: operations(own.collection("shop"), data) for title, own in clients.items()}
         table = {"load": loads}
         for operation in works["sync"]:

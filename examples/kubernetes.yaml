@@ -9,6 +9,7 @@ spec:
   selector: {app: nearkin}
   ports:
     - {name: grpc, port: 7464}
+    - {name: https, port: 7465}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -43,6 +44,7 @@ spec:
             - {name: NEARKIN_SERVE_METRICS_PORT, value: "9464"}
           ports:
             - {name: grpc, containerPort: 7464}
+            - {name: https, containerPort: 7465}
             - {name: metrics, containerPort: 9464}
           livenessProbe:
             httpGet: {path: /livez, port: metrics}

@@ -47,8 +47,12 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     clustered = metafunc.config.option.cluster
+    clients = ["sync", "http", "async-http", "in-process"]
+    # These two differ from the others only in how bytes travel, which these files try in every way.
+    if metafunc.definition.path.stem in ("test_rows", "test_search"):
+        clients += ["async", "native"]
     for fixture, one_node, cluster in [
-        ("db", ["sync", "async", "http", "async-http", "in-process", "native"], ["cluster"]),
+        ("db", clients, ["cluster"]),
         ("database", ["sqlite"], ["postgres"]),
     ]:
         if fixture in metafunc.fixturenames:

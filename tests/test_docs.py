@@ -33,8 +33,9 @@ def test_examples_run(tmp_path, language, script):
         pytest.skip("needs grpcurl")
     command = [sys.executable, "-c"] if language == "python" else ["sh", "-ec"]
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    with ServerProcess(tmp_path / "served") as server:
+    with ServerProcess(tmp_path / "served", "--http-port", "0") as server:
         script = script.replace("localhost:7464", server.address)
+        script = script.replace("localhost:7465", server.url.removeprefix("http://"))
         subprocess.run([*command, script], check=True, cwd=tmp_path, env=env)
 
 

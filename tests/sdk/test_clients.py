@@ -55,6 +55,34 @@ done.set()
     assert run(script, any_server.address, shop.name) == ["3"] * 20
 
 
+def test_http_clients_that_were_used_work_after_a_fork_and_pickling(server):
+    script = """
+import pickle
+db, awaited = nearkin.Client(address), nearkin.AsyncClient(address)
+shop, done = db.create_collection(name, 1), threading.Event()
+shop.add([[0], [1]])
+
+def keep_busy():
+    while not done.is_set():
+        assert shop.search([0], k=1).ids.item() == 0
+
+def work():
+    count = asyncio.run(awaited.collection(name).count())
+    return count + sum(shop.search([1], k=1).ids.item() for _ in range(20))
+
+thread = threading.Thread(target=keep_busy)
+thread.start()
+for _ in range(5):
+    print(work(), flush=True)
+    in_child(work)
+print(thread.is_alive(), threading.active_count(), pickle.loads(pickle.dumps(shop)).count())
+done.set()
+thread.join()
+db.drop_collection(name)
+"""
+    assert run(script, server.url, "forked-http") == ["22"] * 10 + ["True 2 2"]
+
+
 def test_forks_do_not_fail_a_slow_call_of_another_thread(server):
     script = """
 import numpy as np

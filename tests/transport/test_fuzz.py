@@ -1,19 +1,25 @@
 """Malformed requests get clear refusals. Set NEARKIN_FUZZ_REQUESTS for a longer run."""
 
+import gzip
+import json
 import os
 import random
 import resource
+import socket
 from collections import Counter
+from contextlib import suppress
 
 import grpc
 import numpy as np
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 
 import nearkin
 from nearkin.core.rpc import SERVICE, path
 from nearkin.v1 import service_pb2
 from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.service.methods import METHODS
+from tests.transport.wires import Caller, post, request
 
 REQUESTS = int(os.environ.get("NEARKIN_FUZZ_REQUESTS", 4000))
 CLEAR = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"}
@@ -134,3 +140,52 @@ def test_malformed_requests_get_clear_refusals(tmp_path):
                 outcomes[error.code().name] += 1
     assert [line for line in server.lines if "ERROR" in line or "Warning" in line] == []
     assert min(outcomes["OK"], outcomes["INVALID_ARGUMENT"]) > REQUESTS / 10
+
+
+JSON_VALUES = [None, True, "", "x", "NaN", 1.5, 10**30, 1e308, [], [None], [[1]], [1, "2"], {}]
+
+
+def mutate_json(rng, value):
+    if not (value and isinstance(value, dict | list)) or rng.random() < 0.2:
+        return rng.choice(JSON_VALUES)
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value[key] = mutate_json(rng, value[key])
+    return value
+
+
+def damaged(rng, data):
+    at = rng.randrange(len(data) + 1)
+    return data[:at] + rng.randbytes(rng.randrange(3)) + data[at + rng.randrange(3) :]
+
+
+def malformed_http(rng):
+    name, body = malformed(rng)
+    parts = {"content_type": "application/proto"}
+    if rng.random() < 0.6:
+        document, parts = {}, {}
+        with suppress(DecodeError, json_format.Error, RecursionError):
+            document = json_format.MessageToDict(METHODS[name].request.FromString(body))
+        body = json.dumps(mutate_json(rng, document) if rng.random() < 0.5 else document).encode()
+    if rng.random() < 0.2:
+        body, parts = gzip.compress(body, mtime=0), parts | {"content_encoding": "gzip"}
+    return name, parts | {"body": damaged(rng, body) if rng.random() < 0.1 else body}
+
+
+def test_malformed_http_and_json_get_clear_refusals(tmp_path):
+    rng, outcomes, count = random.Random(1), Counter(), REQUESTS // 3
+    with ServerProcess(tmp_path, "--http-port", "0") as server, nearkin.Client(server.url) as db:
+        for number in range(count):
+            if number % 500 == 0:
+                refill(db)
+            name, parts = malformed_http(rng)
+            answer = post(server.url, name, **parts)
+            code = "OK" if answer.status == 200 else json.loads(answer.body)["code"].upper()
+            assert code in CLEAR, (name, str(parts)[:500], answer, server.lines[-30:])
+            outcomes[code] += 1
+            if number % 4 == 0:  # The HTTP itself is damaged, so there may be no answer.
+                with Caller(server.url) as caller:
+                    caller.send(damaged(rng, request("ListCollections")) * 2)
+                    caller.socket.shutdown(socket.SHUT_WR)
+                    caller.bytes_until_dropped()
+    assert [line for line in server.lines if "ERROR" in line or "Warning" in line] == []
+    assert min(outcomes["OK"], outcomes["INVALID_ARGUMENT"]) > count / 20

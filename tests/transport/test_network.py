@@ -1,10 +1,8 @@
 """What lies between a client and its server: nginx, DNS, silent addresses and HTTP proxies."""
 
 import random
-import shutil
 import socket
 import struct
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
@@ -19,40 +17,15 @@ from nearkin.core.endpoint import Endpoint
 from nearkin.core.rpc import Rpc
 from nearkin.v1.collections_pb2 import ListCollectionsRequest
 from tests import support
+from tests.transport import wires
 
 clients = pytest.mark.parametrize("connect", [nearkin.Client, support.Awaiting.connect])
-
-NGINX = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    client_body_temp_path body; proxy_temp_path proxy; fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi; scgi_temp_path scgi;
-    server {{
-        listen 127.0.0.1:{port} http2;
-        location / {{ grpc_pass {upstream}; }}
-    }}
-}}
-"""
 
 
 @pytest.fixture
 def nginx(server, tmp_path):
-    """The address of an nginx, with its default limits, in front of the server."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    (tmp_path / "nginx.conf").write_text(NGINX.format(port=port, upstream=server.address))
-    program = shutil.which("nginx") or "/usr/sbin/nginx"
-    arguments = ["-p", tmp_path, "-c", "nginx.conf", "-e", tmp_path / "error.log"]
-    with subprocess.Popen([program, *arguments]) as process:
-        try:
-            support.eventually((tmp_path / "nginx.pid").exists, 10)
-            yield f"127.0.0.1:{port}"
-        finally:
-            process.kill()
+    with wires.nginx(tmp_path, f"grpc_pass {server.address}", "http2") as address:
+        yield address
 
 
 def search_megabytes(db, threads):

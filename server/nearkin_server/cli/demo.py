@@ -1,6 +1,8 @@
 """`nearkin demo`."""
 
+import json
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,22 @@ def demo() -> None:
     console = Console(highlight=False)
     with (
         tempfile.TemporaryDirectory() as data,
-        ServerProcess(Path(data)) as server,
-        nearkin.Client(server.address) as db,
+        ServerProcess(Path(data), "--http-port", "0") as server,
+        nearkin.Client(server.url) as db,
     ):
-        console.print(f"A server is running on {server.address}.\n")
+        console.print(f"A server is running on {server.url}, and for gRPC on {server.address}.\n")
         iris = datasets.load_iris()
         flowers = db.create_collection("flowers", dim=4)
         flowers.add(iris.data, labels=iris.target_names[iris.target])
-        _show_one_query(console, flowers, [6.0, 2.8, 4.9, 1.6])
+        query = [6.0, 2.8, 4.9, 1.6]
+        _show_one_query(console, flowers, query)
+        _show_json(console, server.url, query)
 
         table = Table("data", "vote", "nearkin", "scikit-learn", title="Accuracy on held-out rows")
         for name, dataset in (("iris", iris), ("digits", datasets.load_digits())):
             _compare(table, db.create_collection(name, dim=dataset.data.shape[1]), dataset)
         console.print(table)
-    console.print("Run [bold]nearkin serve[/] for a server of your own.")
+    console.print("Run [bold]nearkin serve --http-port 7465[/] for a server of your own.")
 
 
 def _show_one_query(console: Console, flowers: Any, query: list[float]) -> None:
@@ -44,6 +48,20 @@ def _show_one_query(console: Console, flowers: Any, query: list[float]) -> None:
         result = flowers.classify(query, k=5, vote=vote)
         table.add_row(vote, result.labels[0], f"{result.confidence[0]:.2f}")
     console.print(table)
+
+
+def _show_json(console: Console, url: str, query: list[float]) -> None:
+    from http.client import HTTPConnection
+
+    from nearkin.core.rpc import path
+
+    body = json.dumps({"collection": "flowers", "queries": {"values": query}})
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        connection.request("POST", path("Classify"), body, {"Content-Type": "application/json"})
+        labels = json.load(connection.getresponse())["labels"]
+    console.print("Any language can ask, as in:")
+    console.out(f"  curl {url}{path('Classify')} \\\n    --json '{body}'")
+    console.out(f'  {{"labels": {json.dumps(labels)}, ...}}\n')
 
 
 def _compare(table: Table, collection: Any, dataset: Any) -> None:

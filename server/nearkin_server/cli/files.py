@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from nearkin.core.schema import IndexKind, MetricName
+from nearkin.core.vectors import Dtype
 from nearkin.errors import AlreadyExists, NotFound
 from nearkin_server.cli.session import CollectionOption, Session, Where
 
@@ -43,10 +45,10 @@ def import_file(
     ignore: Annotated[list[str] | None, _columns("Columns to leave out.")] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to existing rows.")] = False,
     scale: Annotated[bool, typer.Option("--scale", help="Standardise the features.")] = False,
-    metric: Literal["l2", "l1", "cosine", "dot"] | None = None,
-    index: Literal["auto", "flat", "ivf", "hnsw", "kdtree"] | None = None,
+    metric: MetricName | None = None,
+    index: IndexKind | None = None,
     recall: Annotated[float | None, typer.Option(help="The recall target.")] = None,
-    dtype: Literal["float32", "float64"] | None = None,
+    dtype: Dtype | None = None,
     header: Header = None,
     decimal: Decimal = None,
 ) -> None:
