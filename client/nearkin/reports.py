@@ -128,6 +128,8 @@ class Duplicates(Finding):
 
 @dataclass(frozen=True, eq=False)
 class Audit:
+    """The result of ``audit``: the rows that are worth a second look."""
+
     #: The number of rows that were checked.
     rows: int
     suspect_labels: SuspectLabels

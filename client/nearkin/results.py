@@ -1,6 +1,6 @@
 """What calls return: NumPy arrays, with row objects on demand.
 
-A column that has gaps comes as an array of objects, with None in the gaps.
+A column that has nulls comes as an array of objects, with None for each.
 """
 
 from collections.abc import Iterator, Sequence

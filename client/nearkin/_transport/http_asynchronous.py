@@ -23,6 +23,8 @@ _READ_BYTES = 256 << 10
 
 
 class _Call(NamedTuple):
+    """A serialised call, and the future that its caller waits on."""
+
     method: str
     request: bytes
     deadline: float

@@ -90,6 +90,8 @@ def broken(error: Exception) -> Unavailable:
 
 
 class _Head(NamedTuple):
+    """What the status line and the headers of a response say about it."""
+
     status: int
     #: Whether it has the status and a content type of a call that has succeeded.
     is_success: bool

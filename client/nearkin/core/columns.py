@@ -1,7 +1,6 @@
 """Columns of ids, labels and metadata, as the SDK and the server both hold them in flight."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain
 from typing import Any, Literal, NamedTuple, cast
 
@@ -112,8 +111,9 @@ def as_column(cells: object, name: str) -> Column:
     if isinstance(cells, Column):
         return cells
     if type(cells) is int or (type(cells) is list and set(map(type, cells)) == {int}):
-        with suppress(OverflowError):  # The general way below names the cell that is too large.
-            return Column("int", np.array(cells, DTYPES["int"], ndmin=1))
+        array = np.array(cells, ndmin=1)
+        if array.dtype == DTYPES["int"]:  # Otherwise one is too large, and is named below.
+            return Column("int", array)
     if hasattr(cells, "to_numpy") and not isinstance(getattr(cells, "dtype", None), np.dtype):
         # Left to themselves, pandas and Arrow turn integers with nulls into floats.
         cells = cast(Any, cells).to_pylist() if hasattr(cells, "to_pylist") else _cells_of(cells)

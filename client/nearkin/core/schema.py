@@ -29,6 +29,8 @@ IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
 
 @dataclass(frozen=True)
 class Settings:
+    """What is fixed when a collection is created. It never changes, so threads may share it."""
+
     dim: int
     metric: MetricName = "l2"
     index: IndexKind = "auto"
@@ -103,6 +105,8 @@ def check_field_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Schema:
+    """A collection's settings and columns. A write that adds a column makes a new one."""
+
     settings: Settings
     #: A column gets its type from the first value written to it.
     types: Mapping[str, ColumnType] = field(default_factory=dict)

@@ -88,7 +88,7 @@ def write_column(message: data_pb2.Column, column: Column, packed: bool = True) 
 
 
 def write_array(message: data_pb2.Column, array: NDArray[Any], packed: bool = True) -> None:
-    """Write int64, float64 or boolean numbers, of any shape, as a column without gaps."""
+    """Write int64, float64 or boolean numbers, of any shape, as a column without nulls."""
     type = _ARRAY_TYPES[array.dtype.kind]
     if packed:
         message.type, message.packed = TYPE_NUMBERS[type], array.tobytes()

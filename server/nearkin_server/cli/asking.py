@@ -29,6 +29,8 @@ Answers = dict[str, Any]
 
 @dataclass(frozen=True)
 class QueryFile:
+    """A file of queries and the options for reading it. It is asked a page at a time."""
+
     path: Path
     id: str | None
     header: bool | None
@@ -89,7 +91,7 @@ def flattened(queries: NDArray[Any] | None, hits: nearkin.Hits) -> Answers:
 def deliver(
     out: Output, pages: Iterator[Answers], path: Path | None, types: dict[str, ColumnType]
 ) -> None:
-    """Print the answers, or write them to a file; `types` has the columns that may have gaps."""
+    """Print the answers, or write them to a file; `types` has the columns that may have nulls."""
     first = next(pages)
     pages = chain([first], pages)
     if path is None:

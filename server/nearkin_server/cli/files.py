@@ -54,15 +54,15 @@ def import_file(
 ) -> None:
     """Load a file into a collection. All of it is checked before any of it is stored."""
     from nearkin_server.cli.importing import Import
-    from nearkin_server.cli.tables.layout import Wishes
+    from nearkin_server.cli.tables.layout import ColumnOptions
     from nearkin_server.cli.tables.readers import open_table
 
     session.creates = True
     table = open_table(file, header)
-    wishes = Wishes(id, label, features or (), metadata or (), ignore or ())
+    options = ColumnOptions(id, label, features or (), metadata or (), ignore or ())
     settings = {"metric": metric, "index": index, "recall": recall, "dtype": dtype}
     stated = {name: value for name, value in settings.items() if value is not None}
-    Import(session.out, session.db, collection, table, wishes, decimal).run(stated, scale, append)
+    Import(session.out, session.db, collection, table, options, decimal).run(stated, scale, append)
 
 
 def export(

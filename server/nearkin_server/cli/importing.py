@@ -16,19 +16,21 @@ from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, No
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.tables import layout as layouts
 from nearkin_server.cli.tables.convert import Converter, needs_float64
-from nearkin_server.cli.tables.layout import Wishes, listed
+from nearkin_server.cli.tables.layout import ColumnOptions, listed
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.tables.table import Page, Table, bad_cell
 
 
 class Import:
+    """One run of `nearkin import`: a file, and the collection that it goes into."""
+
     def __init__(
         self,
         out: Output,
         db: nearkin.Client,
         name: str,
         table: Table,
-        wishes: Wishes,
+        options: ColumnOptions,
         decimal: str | None,
     ) -> None:
         self._out, self._db, self._name, self._table = out, db, name, table
@@ -43,7 +45,7 @@ class Import:
         if not survey.rows:
             raise InvalidArgument(f"{table.path.name} has no rows")
         fields = [field for field in stored if field not in (ID, LABEL)]
-        self._layout = layout = layouts.for_import(table, survey, wishes, known, fields)
+        self._layout = layout = layouts.for_import(table, survey, options, known, fields)
         self._converter = Converter(table, survey, layout, stored)
         self._names: tuple[str, ...] = tuple(table.hints.get("feature_names", ()))
         if table.is_named and "vector" not in map(survey.kinds.get, layout.features):

@@ -36,6 +36,8 @@ def _json(value: object) -> str:
 
 
 class Output:
+    """Where a command prints: results for a person or as JSON, and progress beside them."""
+
     def __init__(self, json: bool) -> None:
         self.json = json
         plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}

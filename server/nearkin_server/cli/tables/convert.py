@@ -22,6 +22,8 @@ _ADVICE = "; correct it, or pass the column to --metadata or --ignore"
 
 
 class Converter:
+    """Turns the pages of one surveyed file into vectors and typed columns."""
+
     def __init__(
         self, table: Table, survey: Survey, layout: Layout, stored: Mapping[str, ColumnType]
     ) -> None:

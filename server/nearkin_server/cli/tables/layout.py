@@ -17,7 +17,7 @@ _ID_NAMES = re.compile(
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ColumnOptions:
     """The columns that the user named."""
 
     id: str | None = None
@@ -29,6 +29,8 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Layout:
+    """The part that each column of a file plays, as settled from the options and the survey."""
+
     features: list[str]
     #: The file's column for the id, the label and each field.
     cells: dict[str, str]
@@ -74,15 +76,19 @@ def listed(names: Sequence[str]) -> str:
 
 
 def for_import(
-    table: Table, survey: Survey, wishes: Wishes, features: Sequence[str], fields: Sequence[str]
+    table: Table,
+    survey: Survey,
+    options: ColumnOptions,
+    features: Sequence[str],
+    fields: Sequence[str],
 ) -> Layout:
     """`features` and `fields` are the names that the collection has so far."""
     names, kinds = _Names(table, survey), survey.kinds
     cells = {
-        part: names.one(name) for part, name in ((ID, wishes.id), (LABEL, wishes.label)) if name
+        part: names.one(name) for part, name in ((ID, options.id), (LABEL, options.label)) if name
     }
-    ignored, kept = names.many(wishes.ignore), names.many(wishes.metadata)
-    chosen = names.many(wishes.features)
+    ignored, kept = names.many(options.ignore), names.many(options.metadata)
+    chosen = names.many(options.features)
     named = [*cells.values(), *ignored, *kept, *chosen]
     if len(set(named)) < len(named):
         twice = next(name for name in named if named.count(name) > 1)

@@ -58,6 +58,8 @@ def kind_of(type: Any) -> Kind:
 
 
 class _Column:
+    """A running count of the kinds of cell in one column."""
+
     def __init__(self) -> None:
         self.cells = Counter[str]()
         #: While it counts up in steps of one: the number that must come next.
@@ -108,6 +110,8 @@ class _Column:
 
 
 class Survey:
+    """What one pass over a file has found: its size, its decimal mark and each column's kind."""
+
     def __init__(self, table: Table, pages: Iterable[Page], decimal: str | None = None) -> None:
         columns: dict[str, _Column] = {}
         self.rows = 0

@@ -15,6 +15,8 @@ PAGE_BYTES = 8 << 20
 
 
 class Page(NamedTuple):
+    """A run of rows that is small enough to hold in memory."""
+
     #: Each row's number in the file, from 1, as an editor or a spreadsheet shows it.
     rows: NDArray[np.int64]
     #: A column that a page lacks has no value there.
@@ -23,6 +25,8 @@ class Page(NamedTuple):
 
 @dataclass
 class Table:
+    """An opened file of any format. Its reader makes it, and each pass reads its pages anew."""
+
     path: Path
     #: Reads the file from its start.
     pages: Callable[[], Iterator[Page]]
