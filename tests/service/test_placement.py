@@ -24,7 +24,7 @@ def verdict(timing, layout="a", is_prepared=True, size=1):
     try:
         timing.admit(layout, is_prepared, size)
     except Unmeasured:
-        return "trial"
+        return "probe"
     except workers.NotQuick:
         return "pool"
     return "loop"
@@ -32,14 +32,14 @@ def verdict(timing, layout="a", is_prepared=True, size=1):
 
 def test_only_what_was_measured_to_be_quick_runs_on_the_loop():
     timing = Timing()
-    assert verdict(timing) == "trial"
+    assert verdict(timing) == "probe"
     timing.record("a", False, 1, 10 * QUICK_SECONDS)
-    assert (verdict(timing, is_prepared=False), verdict(timing)) == ("pool", "trial")
+    assert (verdict(timing, is_prepared=False), verdict(timing)) == ("pool", "probe")
     timing.record("a", True, 1, QUICK_SECONDS / 10)
     assert [verdict(timing, size=size) for size in (1, 9, 11)] == ["loop", "loop", "pool"]
-    assert verdict(timing, layout="b") == "trial"
+    assert verdict(timing, layout="b") == "probe"
     timing.forget()
-    assert verdict(timing) == "trial"
+    assert verdict(timing) == "probe"
     timing.record("a", True, 1, 5 * QUICK_SECONDS)
     assert verdict(timing) == "pool"
 
@@ -68,7 +68,7 @@ def test_the_loop_is_left_before_long_work_and_between_chunks(monkeypatch):
 def served(tmp_path, monkeypatch):
     """A collection, and a function that dispatches reads of it together. No time is too long."""
     monkeypatch.setattr(placement, "QUICK_SECONDS", 60)
-    for name in ("LONGEST_SECONDS", "_TURN_SECONDS", "_BURST_SECONDS", "_TRIAL_SECONDS"):
+    for name in ("LONGEST_SECONDS", "_TURN_SECONDS", "_BURST_SECONDS", "_PROBE_SECONDS"):
         monkeypatch.setattr(dispatch, name, 60)
     with (
         nearkin.open(tmp_path) as db,

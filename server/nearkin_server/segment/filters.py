@@ -45,7 +45,7 @@ def compile_filter(where: Filter, schema: Schema) -> Condition:
         case Negation(operand):
             inner = compile_filter(operand, schema)
             return inner._replace(
-                key=("not", inner.key), evaluate=lambda cells: pc.invert(inner.evaluate(cells))
+                key=("not", inner.key), evaluate=lambda column: pc.invert(inner.evaluate(column))
             )
         case Junction(kind, operands):
             parts = [compile_filter(operand, schema) for operand in operands]
@@ -53,7 +53,7 @@ def compile_filter(where: Filter, schema: Schema) -> Condition:
             return Condition(
                 (kind, *(part.key for part in parts)),
                 tuple(dict.fromkeys(field for part in parts for field in part.fields)),
-                lambda cells: functools.reduce(join, (part.evaluate(cells) for part in parts)),
+                lambda column: functools.reduce(join, (part.evaluate(column) for part in parts)),
             )
     raise AssertionError(where)
 
@@ -78,29 +78,29 @@ def _compile_test(test: FieldTest, type: ColumnType) -> Condition:
     return Condition(
         (field, operator, digest(values)),
         (field,),
-        lambda cells: cells(field).map(lambda layer: _evaluate(layer, operator, values, what)),
+        lambda column: column(field).map(lambda layer: _evaluate(layer, operator, values, what)),
     )
 
 
-def _evaluate(cells: Layer, operator: str, values: Column, what: str) -> Any:
-    array = cells.array
+def _evaluate(layer: Layer, operator: str, values: Column, what: str) -> Any:
+    array = layer.array
     if operator == "is_null":
         return array.is_null()
-    if cells.type == "null":
+    if layer.type == "null":
         return pa.nulls(len(array), pa.bool_())
     if operator == "contains":
         owners = pc.list_parent_indices(array).filter(pc.equal(array.flatten(), values.values[0]))
         matches = pa.array(np.bincount(np.asarray(owners), minlength=len(array)) > 0)
     elif operator == "in":
-        if cells.type == "float":
+        if layer.type == "float":
             array = pc.add(array, 0.0)  # Arrow tells -0.0 from 0.0
-        matches = pc.is_in(array, _representable(values, cells.type))
-    elif cells.type == "int" and values.type == "float":
+        matches = pc.is_in(array, _representable(values, layer.type))
+    elif layer.type == "int" and values.type == "float":
         return _compare_integers(array, operator, float(values.values[0]))
     else:
-        value = to_arrow(cast_column(values, cells.type, what))[0]
+        value = to_arrow(cast_column(values, layer.type, what))[0]
         return _COMPARISONS[operator](array, value)
-    return matches if cells.is_full else pc.if_else(cells.array.is_valid(), matches, None)
+    return matches if layer.is_full else pc.if_else(layer.array.is_valid(), matches, None)
 
 
 def _representable(values: Column, type: ColumnType) -> Any:

@@ -25,7 +25,7 @@ class Merge:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.sources = segments
         self._rows = [segment.live.rows for segment in segments]
-        seqs = self._stacked([segment.data.stamps for segment in segments])
+        seqs = self._stacked([segment.data.seqs for segment in segments])
         self.size = len(seqs)
         # Usually the segments follow one another.
         self._order = None if (seqs[:-1] < seqs[1:]).all() else seqs.argsort()

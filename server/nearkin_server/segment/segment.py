@@ -52,7 +52,7 @@ class SegmentData:
         #: The columns `ID`, `SEQ` and `CREATED_SEQ`.
         self.keys = keys
         self.size = len(vectors)
-        self.stamps: Ints = keys[SEQ].layers[0].numbers.values
+        self.seqs: Ints = keys[SEQ].layers[0].numbers.values
         #: The files that it has so far, by their role.
         self.files: dict[str, File] = {}
         self.is_mapped = False
@@ -158,7 +158,7 @@ class Segment:
         bases = [column.layers[0] for column in self.columns.values()]
         return tuple(map(weakref.ref, (self.searcher, *bases)))
 
-    def cells(self, name: str) -> StoredColumn:
+    def column(self, name: str) -> StoredColumn:
         cells = self.columns.get(name) or self.data.keys.get(name)
         if cells:
             return cells
@@ -182,7 +182,7 @@ class Segment:
         """The size of the text that each of these rows has in the named columns."""
         sizes = np.zeros(len(rows), np.int64)
         for name in names:
-            sizes += self.cells(name).text_bytes(rows)
+            sizes += self.column(name).text_bytes(rows)
         return sizes
 
     def find(self, ids: Column) -> Ints:
@@ -191,7 +191,7 @@ class Segment:
 
     def allowed(self, condition: Condition | None, having: str | None) -> Allowed:
         """The live rows that meet a condition and have a value in a column."""
-        if having is not None and self.cells(having).is_full:
+        if having is not None and self.column(having).is_full:
             having = None
         if condition is None and having is None:
             return self.live
@@ -217,9 +217,9 @@ class Segment:
                 workers.leave_event_loop()
             mask = np.ones(self.data.size, bool)
             if condition:
-                mask &= np.asarray(condition.evaluate(self.cells).fill_null(False))
+                mask &= np.asarray(condition.evaluate(self.column).fill_null(False))
             if having is not None:
-                mask &= np.asarray(self.cells(having).map(lambda layer: layer.array.is_valid()))
+                mask &= np.asarray(self.column(having).map(lambda layer: layer.array.is_valid()))
             slot.value = mask
         matches: Mask = slot.value
         return matches
@@ -227,7 +227,7 @@ class Segment:
     def in_order(self, order: str, allowed: Allowed) -> tuple[Ints, Ints]:
         """The sorted values of a column in the allowed rows, and those rows."""
         if order not in allowed.derived:
-            keys = self.cells(order).take(allowed.rows).values
+            keys = self.column(order).take(allowed.rows).values
             places = keys.argsort()
             allowed.derived[order] = keys[places], allowed.rows[places]
         result: tuple[Ints, Ints] = allowed.derived[order]
@@ -238,7 +238,7 @@ class Segment:
         if name not in self._distinct:
             if not self.is_small:
                 workers.leave_event_loop()
-            array, live = self.cells(name).array, self.live.mask
+            array, live = self.column(name).array, self.live.mask
             self._distinct[name] = sorted_distinct(array if live is None else array.filter(live))
         return self._distinct[name]
 
@@ -251,7 +251,7 @@ class Segment:
 
     def changed(self, rows: Ints, columns: Mapping[str, Column]) -> "Segment":
         cells = {
-            name: self.cells(name).changed(rows, column)
+            name: self.column(name).changed(rows, column)
             for name, column in columns.items()
             if column.type != "null"
         }

@@ -36,8 +36,8 @@ from nearkin_server.service.shapes import Shape
 _TURN_SECONDS = 0.001
 # Those that are still left after this long go to a pool.
 _BURST_SECONDS = 0.05
-# Calls wait no longer than this for the trial of their shape.
-_TRIAL_SECONDS = 0.25
+# Calls wait no longer than this for the probe of their shape.
+_PROBE_SECONDS = 0.25
 _SMALL_BYTES = 64 << 10
 # A flood lasts until this long after a read was last refused.
 _FLOOD_SECONDS = 0.25
@@ -54,7 +54,7 @@ def _give_way() -> None:
 
 
 @dataclass
-class _Trial:
+class _Probe:
     """A call that is being timed in a pool, and the batches of its shape that wait for that."""
 
     ends: float
@@ -74,7 +74,7 @@ class Dispatcher:
         readers = max(8, 2 * workers.cores())
         sizes: dict[Pool, int] = {
             "read": readers,
-            "trial": readers,
+            "probe": readers,
             "write": 8,
             "status": 8,
             "wait": 32,
@@ -83,7 +83,7 @@ class Dispatcher:
         }
         self._pools = {
             name: ThreadPoolExecutor(
-                size, f"nearkin-{name}", _give_way if name in ("read", "trial") else None
+                size, f"nearkin-{name}", _give_way if name in ("read", "probe") else None
             )
             for name, size in sizes.items()
         }
@@ -94,14 +94,14 @@ class Dispatcher:
         #: By batch key: how many batches are in a pool, and the calls that wait for one to end.
         self._running: dict[Hashable, int] = {}
         self._queued: dict[Hashable, list[Call]] = {}
-        self._trials: dict[Shape[Any, Any], _Trial] = {}
+        self._probes: dict[Shape[Any, Any], _Probe] = {}
         self._flooded_until = -math.inf
         self._cores_in_flood = threading.Semaphore(max(workers.cores() - 1, 1))
 
     @property
     def is_busy(self) -> bool:
         """Whether there is a read for every core, so that further ones will have to queue."""
-        return self._load["read"] + self._load["trial"] >= workers.cores()
+        return self._load["read"] + self._load["probe"] >= workers.cores()
 
     def dispatch(self, calls: Sequence[Call]) -> None:
         """On return, each call has its `result` or its `later`."""
@@ -127,8 +127,8 @@ class Dispatcher:
     def close(self) -> None:
         """Drop the work that has not begun, and wait for the rest."""
         self._queued.clear()
-        for trial in self._trials.values():
-            trial.waiting.clear()
+        for probe in self._probes.values():
+            probe.waiting.clear()
         for pool in self._pools.values():
             pool.shutdown(cancel_futures=True)
 
@@ -149,7 +149,7 @@ class Dispatcher:
             try:
                 self._run_on_loop(batch, now)
             except Unmeasured:
-                self._await_trial(batch)
+                self._await_probe(batch)
             except workers.NotQuick:
                 capacity = batch[0].shape.timing.capacity
                 size = batch_size(batch, capacity)
@@ -170,35 +170,35 @@ class Dispatcher:
         if time.monotonic() > now + LONGEST_SECONDS:
             batch[0].shape.timing.forget()
 
-    def _await_trial(self, batch: list[Call]) -> None:
-        """Let a batch wait for the trial of its shape. If none runs, its first call is that."""
+    def _await_probe(self, batch: list[Call]) -> None:
+        """Let a batch wait for the probe of its shape. If none runs, its first call is that."""
         first, now = batch[0], time.monotonic()
-        trial = self._trials.get(first.shape)
-        if now > (trial.ends if trial else first.arrived + _TRIAL_SECONDS) or not (
-            trial or self._room("trial")
+        probe = self._probes.get(first.shape)
+        if now > (probe.ends if probe else first.arrived + _PROBE_SECONDS) or not (
+            probe or self._room("probe")
         ):
             self._defer(batch_key(first), batch, "read")
             return
-        if trial is None:
-            trial = self._trials[first.shape] = _Trial(now + _TRIAL_SECONDS)
-            self._defer(first, [first], "trial")
+        if probe is None:
+            probe = self._probes[first.shape] = _Probe(now + _PROBE_SECONDS)
+            self._defer(first, [first], "probe")
             batch = batch[1:]
         if batch:
-            if not trial.waiting:
-                asyncio.get_running_loop().call_later(trial.ends - now, self._give_up_on, trial)
+            if not probe.waiting:
+                asyncio.get_running_loop().call_later(probe.ends - now, self._give_up_on, probe)
             _postpone(batch)
-            trial.waiting.append(batch)
+            probe.waiting.append(batch)
 
-    def _give_up_on(self, trial: _Trial) -> None:
-        waiting, trial.waiting, trial.ends = trial.waiting, [], -math.inf
+    def _give_up_on(self, probe: _Probe) -> None:
+        waiting, probe.waiting, probe.ends = probe.waiting, [], -math.inf
         self._place(deque(waiting), burst_ends=-math.inf)
 
-    def _end_trial(self, shape: Shape[Any, Any]) -> None:
-        trial = self._trials.pop(shape)
+    def _end_probe(self, shape: Shape[Any, Any]) -> None:
+        probe = self._probes.pop(shape)
         batches: dict[Hashable, list[Call]] = {}
-        for batch in trial.waiting:
+        for batch in probe.waiting:
             batches.setdefault(batch_key(batch[0]), []).extend(batch)
-        trial.waiting = []
+        probe.waiting = []
         self._place(deque(batches.values()), time.monotonic() + _BURST_SECONDS)
 
     def _settle(self, calls: Iterable[Call]) -> None:
@@ -210,14 +210,14 @@ class Dispatcher:
                 call.later.set_result(None)
 
     def _room(self, pool: Pool) -> int:
-        """How many more calls a pool takes. Trials use the room of reads, but not the reverse."""
-        load = self._load[pool] + (self._load["trial"] if pool == "read" else 0)
+        """How many more calls a pool takes. Probes use the room of reads, but not the reverse."""
+        load = self._load[pool] + (self._load["probe"] if pool == "read" else 0)
         return max(limits.QUEUED_CALLS - load, 0)
 
     def _defer(self, key: Hashable, batch: list[Call], pool: Pool) -> None:
         for call in batch:
             size = self._bytes + len(call.payload)
-            if not self._room(pool) or (size > limits.QUEUED_BYTES and pool != "trial"):
+            if not self._room(pool) or (size > limits.QUEUED_BYTES and pool != "probe"):
                 call.result = ResourceExhausted(
                     f"the server is overloaded: its queue is at the limit of "
                     f"{limits.QUEUED_CALLS} calls or {limits.QUEUED_BYTES >> 20:,} MiB; try later"
@@ -260,12 +260,12 @@ class Dispatcher:
             del self._running[key]
         self._start(key, pool)
         self._settle(batch)
-        if pool == "trial":
-            self._end_trial(batch[0].shape)
+        if pool == "probe":
+            self._end_probe(batch[0].shape)
 
     def _run_pooled(self, batch: list[Call], pool: Pool) -> None:
-        # A few trials go ahead in a flood, unless the flood is of new shapes.
-        is_reader = pool == "read" or (pool == "trial" and self._load[pool] > workers.cores())
+        # A few probes go ahead in a flood, unless the flood is of new shapes.
+        is_reader = pool == "read" or (pool == "probe" and self._load[pool] > workers.cores())
         must_share = is_reader and time.monotonic() < self._flooded_until
         has_core = must_share and self._cores_in_flood.acquire(timeout=_CORE_WAIT_SECONDS)
         try:

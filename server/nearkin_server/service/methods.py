@@ -34,7 +34,7 @@ B = TypeVar("B")
 T = TypeVar("T")
 
 #: The threads that a call waits for. Each pool has its own queue, so none holds up another.
-Pool = Literal["read", "trial", "write", "status", "wait", "shard", "maintain"]
+Pool = Literal["read", "probe", "write", "status", "wait", "shard", "maintain"]
 
 
 @dataclass(frozen=True)

@@ -59,5 +59,5 @@ class Timing:
 
     def forget(self) -> None:
         """After a call has held the loop for too long. Its thread may only have been waiting for
-        a core, so a trial decides."""
+        a core, so a probe decides."""
         self._capacities = {}

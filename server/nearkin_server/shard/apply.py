@@ -79,7 +79,7 @@ def _add(
     if len(vectors) >= TAIL_ROWS or vectors.nbytes + bytes_in(columns) >= _TAIL_BYTES:
         segments.insert(len(segments) - bool(tail), _segment(points, columns, metric))
     # Only restored rows can be older than the tail's, and a segment must keep its rows in order.
-    elif tail and tail.data not in claimed and tail.data.stamps[-1] < columns[SEQ].values[0]:
+    elif tail and tail.data not in claimed and tail.data.seqs[-1] < columns[SEQ].values[0]:
         segments[-1] = appended(tail, points, columns, metric)
     else:
         segments.append(appended(None, points, columns, metric))

@@ -107,7 +107,7 @@ class ColumnReader:
         """A bound on the bytes that one row has in these columns."""
         size = CELL_BYTES * len(self._names)
         for name in text_names(self._names, self._schema.types):
-            layers = [layer for segment in self._segments for layer in segment.cells(name).layers]
+            layers = [layer for segment in self._segments for layer in segment.column(name).layers]
             size += max((layer.longest_text for layer in layers), default=0)
         return size
 
@@ -162,7 +162,7 @@ class SegmentSearch:
 
     def _merge(self, numbers: list[int], parts: list[Found], k: int) -> tuple[Places, Doubles]:
         seqs = [
-            self._segments[number].data.stamps.take(part.rows)
+            self._segments[number].data.seqs.take(part.rows)
             for number, part in zip(numbers, parts, strict=True)
         ]
         rows, distances = zip(*parts, strict=True)

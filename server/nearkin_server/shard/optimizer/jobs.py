@@ -48,7 +48,7 @@ class MergeJob(Job):
         """
         self._writer, self._indexer, self._slot = writer, indexer, slot
         self._gets_index, self._builder = gets_index, builder
-        self._sources = sorted(sources, key=lambda source: source.data.stamps[0])
+        self._sources = sorted(sources, key=lambda source: source.data.seqs[0])
         writer.shard.claimed.update(source.data for source in sources)
 
     def run(self) -> None:

@@ -219,7 +219,7 @@ class Optimizer:
             self._changed.wait_for(lambda: self._closed.is_set() or not shard.claimed)
             if self._closed.is_set():
                 raise Unavailable("the collection is closing")
-            segments = sorted(shard.snapshot.segments, key=lambda own: own.data.stamps[0])
+            segments = sorted(shard.snapshot.segments, key=lambda own: own.data.seqs[0])
             plans = policy.full_merges(self._stats(segments), self._limits)
             return [self._claim(_chosen(segments, plan)) for plan in plans]
 
@@ -284,7 +284,7 @@ class Optimizer:
         shard, due = self._shard, self._due_merge(bulk=False)
         pending = shard.claimed | {source.data for source in (due.sources if due else ())}
         return not any(
-            segment.data in pending and segment.data.stamps[0] >> PLACE_BITS <= position
+            segment.data in pending and segment.data.seqs[0] >> PLACE_BITS <= position
             for segment in shard.snapshot.segments
             if not segment.indexing
         )
