@@ -20,6 +20,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import nearkin
 from nearkin._transport import http_messages
+from nearkin.core.connect import COMPRESSED, END_OF_STREAM, enveloped
 from nearkin.core.rpc import SERVICE, path
 from nearkin_server.service import archive
 from tests import support
@@ -149,6 +150,7 @@ def test_a_stock_connect_client(url, create, codec):
         ({"content_length": "many"}, 400, "not HTTP"),
         ({"padding": "x" * 17_000}, 431, "16 KiB"),
         ({"padding": "x" * 3_000_000}, 431, "16 KiB"),
+        ({"content_length": "0" * 5000 + "1", "body": b"x"}, 400, "JSON"),
         ({"body": b"[]"}, 400, "not an object"),
         ({"body": b"[" * 5000}, 400, "JSON"),
     ],
@@ -159,6 +161,22 @@ def test_refusals_name_their_cause(server, changes, status, words):
     assert answer.status == status
     assert words in json.loads(answer.body)["message"]
     assert not [name for name in answer.headers if name.startswith("access-control")]
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"", b"one enveloped message"),
+        (enveloped(b"") * 2, b"one enveloped message"),
+        (enveloped(bytes(2 << 20)), b"1 MiB"),
+        (enveloped(gzip.compress(bytes(2 << 20)), COMPRESSED), b"1 MiB"),
+    ],
+    ids=["none", "two", "large", "bomb"],
+)
+def test_a_stream_ends_with_its_error(server, body, words):
+    answer = post(server.url, "Exchange", body=body, content_type="application/connect+proto")
+    assert (answer.status, answer.body[0]) == (200, END_OF_STREAM)
+    assert words in answer.body
 
 
 @pytest.mark.parametrize("host", ["localhost:1", "[::1]:1", "127.0.0.1", "backend", "a.localhost"])

@@ -22,6 +22,8 @@ _RESPONSES = {method.name: method.output_type.full_name for method in SERVICE.me
 # This much is inflated, or parsed by orjson, in under a millisecond.
 _SMALL_BYTES = 64 << 10
 _INFLATED_AT_ONCE = 1 << 20
+# The request of a stream is parsed on the event loop.
+_STREAM_BYTES = 1 << 20
 
 
 def decode_quickly(route: Route, body: bytes) -> bytes:
@@ -40,16 +42,6 @@ def encode_quickly(route: Route, response: bytes) -> bytes:
     return to_json(_RESPONSES[route.name], response)
 
 
-def only_message(body: bytes) -> tuple[bytes, bool]:
-    """The one message in the request of a stream, and whether it is compressed."""
-    start = connect.ENVELOPE.size
-    if len(body) >= start:
-        flags, size = connect.ENVELOPE.unpack_from(body)
-        if flags in (0, connect.COMPRESSED) and size == len(body) - start:
-            return body[start:], flags == connect.COMPRESSED
-    raise InvalidArgument("over HTTP, the request of a stream is one message in an envelope")
-
-
 class Codec:
     """Converts the bodies that are too large for the event loop, which alone may call it.
 
@@ -61,16 +53,28 @@ class Codec:
         self._json_thread = ThreadPoolExecutor(1, "nearkin-json")
         self._json = JsonProcess()
 
-    async def decode(self, route: Route, body: bytes, is_gzipped: bool) -> bytes:
+    async def decode_stream(self, route: Route, body: bytes) -> bytes:
+        """The one serialised message in the request of a stream."""
+        start = connect.ENVELOPE.size
+        flags, size = connect.ENVELOPE.unpack_from(body.ljust(start, b"\xff"))
+        if flags not in (0, connect.COMPRESSED) or size != len(body) - start:
+            raise InvalidArgument("over HTTP, the request of a stream is one enveloped message")
+        if size > _STREAM_BYTES:
+            raise body_too_large(_STREAM_BYTES)
+        return await self.decode(route, body[start:], bool(flags), _STREAM_BYTES)
+
+    async def decode(
+        self, route: Route, body: bytes, is_gzipped: bool, most: int = limits.MESSAGE_BYTES
+    ) -> bytes:
         if not (is_gzipped or route.is_json):
             return body
 
         def decode() -> bytes:
-            data = _gunzip(body, limits.MESSAGE_BYTES, body_too_large()) if is_gzipped else body
+            data = _gunzip(body, most, body_too_large(most)) if is_gzipped else body
             if route.is_json:
                 data = self._json.convert(from_json, _REQUESTS[route.name], data)
-            if len(data) > limits.MESSAGE_BYTES:
-                raise body_too_large()
+            if len(data) > most:
+                raise body_too_large(most)
             return data
 
         thread = self._json_thread if route.is_json else self._gzip_thread

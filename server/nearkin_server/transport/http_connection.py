@@ -78,6 +78,7 @@ class Connection(asyncio.Protocol):
         self._head_bytes = 0
         #: Set once no more requests are to be read. What still comes is thrown away.
         self._is_deaf = False
+        self._is_refused = False
 
         self._pipeline: deque[Request | Refusal] = deque()
         self._current: Request | None = None
@@ -129,6 +130,7 @@ class Connection(asyncio.Protocol):
             self._parse(data)
         except Refusal as refusal:
             self._stop_reading()
+            self._is_refused = True
             self._pipeline.append(refusal.with_traceback(None))
         if self._pipeline:
             self._start_next()
@@ -226,12 +228,7 @@ class Connection(asyncio.Protocol):
         if self._body.tell() > limits.MESSAGE_BYTES:
             raise self._refusal(body_too_large())
         if not self._report_memory():
-            raise self._refusal(
-                ResourceExhausted(
-                    "the server is overloaded: its requests and responses are at the limit of "
-                    f"{limits.QUEUED_BYTES >> 20:,} MiB; try later"
-                )
-            )
+            raise self._refusal(_overloaded())
 
     def _refusal(self, error: NearkinError) -> Refusal:
         assert self._route
@@ -261,6 +258,12 @@ class Connection(asyncio.Protocol):
             self._report_memory()
         else:
             answer.close()
+
+    def reserve(self, size: int) -> None:
+        """Count a response that must wait before it can be written, or refuse it."""
+        self._unsent_bytes = size
+        if not self._report_memory():
+            raise _overloaded()
 
     def respond(self, head: bytes, body: bytes) -> None:
         """Finish the current request with a response of at most `PIECE_BYTES`."""
@@ -356,12 +359,19 @@ class Connection(asyncio.Protocol):
         self._transport.resume_reading()
         if self._transport.can_write_eof():
             self._transport.write_eof()
-        elif self._is_http_10:
+        elif not self._is_refused:  # TLS cannot end one direction alone.
             self._transport.close()
 
 
 class _LastRequest(Exception):
     """Stops the parser after the request that is to end its connection."""
+
+
+def _overloaded() -> ResourceExhausted:
+    return ResourceExhausted(
+        "the server is overloaded: its requests and responses are at the limit of "
+        f"{limits.QUEUED_BYTES >> 20:,} MiB; try later"
+    )
 
 
 def _is_upgrade(name: bytes, _: bytes) -> bool:

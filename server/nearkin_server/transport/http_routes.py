@@ -98,7 +98,7 @@ class Router:
             self._keys.check(headers.get("authorization", ""), bool(method and method.writes))
             if headers.get("connect-protocol-version", "1") != "1":
                 raise InvalidArgument("Connect-Protocol-Version must be 1")
-            if int(headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
+            if float(headers.get("content-length", 0)) > limits.MESSAGE_BYTES:
                 raise body_too_large()
             timeout = _timeout(headers.get("connect-timeout-ms"))
         except NearkinError as error:
@@ -125,8 +125,8 @@ def head_too_large() -> Refusal:
     return Refusal.of(ResourceExhausted.code, message, 431)
 
 
-def body_too_large() -> ResourceExhausted:
-    return ResourceExhausted(f"the request is above the limit of {limits.MESSAGE_BYTES >> 20} MiB")
+def body_too_large(most: int = limits.MESSAGE_BYTES) -> ResourceExhausted:
+    return ResourceExhausted(f"the request is above the limit of {most >> 20} MiB")
 
 
 def _refusal(error: NearkinError, stream_head: bytes | None) -> Refusal:

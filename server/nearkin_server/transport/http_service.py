@@ -86,18 +86,20 @@ class HttpService:
     async def _answer_later(self, connection: Connection, route: Route, work: Call | bytes) -> None:
         """Answer a call that has been dispatched, or a body that is still to be decoded."""
         try:
-            response = await _in_time(route, self._response(route, work))
+            response = await _in_time(route, self._response(connection, route, work))
         except NearkinError as error:
             _refuse(connection, route, error)
         else:
             await connection.respond_large(route.head, response)
 
-    async def _response(self, route: Route, work: Call | bytes) -> bytes:
+    async def _response(self, connection: Connection, route: Route, work: Call | bytes) -> bytes:
         call = work if isinstance(work, Call) else await self._dispatch_large(route, work)
         if call.later:
             await call.later
         if isinstance(call.result, NearkinError):
             raise call.result
+        if route.is_json and len(call.result) > PIECE_BYTES and not call.method.writes:
+            connection.reserve(len(call.result))  # Reads can outrun their conversion.
         return await self._codec.encode(route, call.result)
 
     async def _dispatch_large(self, route: Route, body: bytes) -> Call:
@@ -122,7 +124,7 @@ class HttpService:
             await response.end()
 
     async def _send_messages(self, route: Route, body: bytes, response: "_StreamResponse") -> None:
-        request = await self._codec.decode(route, *http_bodies.only_message(body))
+        request = await self._codec.decode_stream(route, body)
         if route.name == "Backup":
             async for message in backup_messages(self._dispatcher.engine, request):
                 await response.send(message)
