@@ -9,12 +9,14 @@ from nearkin.core.schema import Settings
 from nearkin.core.vectors import lengths
 from nearkin_server import workers
 from nearkin_server.index.allowed import Allowed
-from nearkin_server.index.calibrated import Effort
+from nearkin_server.index.calibrated import Effort, Family
 from nearkin_server.index.graphs import Symphony
 from nearkin_server.index.searcher import Goal
 from nearkin_server.index.tuning import choice
 from nearkin_server.index.tuning.autotune import autotune
 from nearkin_server.index.tuning.calibration import Calibrator
+from nearkin_server.index.tuning.difficulty import SHAPE
+from nearkin_server.index.tuning.plans import Demand
 from nearkin_server.space.vectors import Queries, Vectors
 from tests import support
 
@@ -131,3 +133,15 @@ def test_a_graph_that_this_processor_cannot_search_does_not_load(monkeypatch, tm
     monkeypatch.setattr("faiss.supported_instruction_sets", lambda: {"SSE2"})
     with pytest.raises(ValueError, match="AVX2"):
         Symphony.load(tmp_path / "graph")
+
+
+@pytest.mark.parametrize("kind", ["ivf", "hnsw"])
+def test_calibration_puts_held_out_rows_in_the_cells_that_live_ones_fall_in(kind):
+    """Were calibration to see a miss in the distance, it would promise more than cells can tell."""
+    own = case(kind, "l2", "plain")
+    plan, [index] = own.searcher.plan(Demand(10, 10, 0.8))[0], own.searcher.indexes
+    with workers.Allowance():
+        found = index.nearest(own.queries, 10, Allowed(ROWS), plan.efforts[0])
+    live = plan.grid.cells(found.distances[:, -1], index.transform.offsets(own.queries))
+    calibrated = plan.calibration.cells[plan.families == Family.HELD_OUT]
+    assert abs((live // SHAPE[1]).mean() - (calibrated // SHAPE[1]).mean()) < 0.4

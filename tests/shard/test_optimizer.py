@@ -13,6 +13,7 @@ import nearkin
 from nearkin import col
 from nearkin.core.schema import Settings
 from nearkin_server.index import build
+from nearkin_server.index.graphs import Symphony
 from nearkin_server.shard.optimizer import policy
 from tests import support
 
@@ -136,7 +137,8 @@ def test_optimize_autotunes_and_the_winner_survives_a_restart(tmp_path, data):
         shop.optimize()
         info, files = shop.info(), index_files(tmp_path)
         assert (info.segments, info.unindexed_rows) == (1, 0)
-        assert all(kind in info.index_reason for kind in ("flat", "ivf", "pipnn", info.index))
+        graph = "symphonyqg" if Symphony.is_available() else "pipnn"
+        assert all(kind in info.index_reason for kind in ("flat", "ivf", graph, info.index))
         assert any(name.endswith("ivf.index") for name in files)
     with nearkin.open(tmp_path) as db:
         shop = db.collection("shop")

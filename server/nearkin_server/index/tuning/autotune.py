@@ -43,6 +43,9 @@ class _Candidate(NamedTuple):
         return f"{self.kind.kind} {self.variant}".strip()
 
 
+_IVF_CANDIDATES = [_Candidate(Ivf, "compact"), _Candidate(Ivf, "fine")]
+
+
 def autotune(
     vectors: Vectors,
     settings: Settings,
@@ -84,10 +87,10 @@ class _Autotuner:
         if settings.recall < 1 and calibrator.distinct >= LEAST_ROWS:
             lists = [
                 (self._judge(str(candidate), Choice("ivf", "", [index])), [index])
-                for candidate, index in self._finalists(_ivf_candidates())
+                for candidate, index in self._finalists(_IVF_CANDIDATES)
             ]
             best_ivf = min(lists, key=lambda pair: pair[0], default=(0, []))[1]
-            for candidate, index in self._finalists(_graph_candidates(settings)):
+            for candidate, index in self._finalists(self._graph_candidates()):
                 self._judge(str(candidate), Choice(index.index.kind, "", [index, *best_ivf]))
         sample = "live queries" if self._is_live else "held-out rows"
         results = ", ".join(self._results)
@@ -112,12 +115,25 @@ class _Autotuner:
             self._best, self._least_seconds = choice, seconds
         return seconds
 
+    def _graph_candidates(self) -> list[_Candidate]:
+        """Each Faiss graph is tried only where it can win, since a graph is slow to build."""
+        if self._settings.dim < Symphony.least_dim or not serves(Pipnn, self._settings):
+            return [_Candidate(Hnsw)]
+        if not Symphony.is_available():
+            return [_Candidate(Pipnn)]
+        # PiPNN takes less memory, and is the faster only on inner products.
+        if self._vectors.metric.kernel == "ip" or not self._fits(Symphony):
+            return [_Candidate(Pipnn), _Candidate(Symphony)]
+        return [_Candidate(Symphony)]
+
+    def _fits(self, kind: type[Index]) -> bool:
+        return self._calibrator.distinct * kind.row_bytes(self._settings.dim) <= self._memory
+
     def _finalists(self, rivals: list[_Candidate]) -> Iterator[tuple[_Candidate, CalibratedIndex]]:
         """Build the leaders of a race. If one fails at full size, the next takes its place."""
         entered = []
         for candidate in rivals:
-            size = self._calibrator.distinct * candidate.kind.row_bytes(self._settings.dim)
-            if size > self._memory:
+            if not self._fits(candidate.kind):
                 self._results.append(f"{candidate} is over the memory budget")
             elif serves(candidate.kind, self._settings):
                 entered.append(candidate)
@@ -157,14 +173,3 @@ class _Autotuner:
             self._results.append(f"{candidate} missed the target")
             return None
         return index
-
-
-def _ivf_candidates() -> list[_Candidate]:
-    return [_Candidate(Ivf, "compact"), _Candidate(Ivf, "fine")]
-
-
-def _graph_candidates(settings: Settings) -> list[_Candidate]:
-    """Each Faiss graph is tried only where it can win, since a graph is slow to build."""
-    if settings.dim < Symphony.least_dim or not serves(Pipnn, settings):
-        return [_Candidate(Hnsw)]
-    return [_Candidate(Pipnn), *([_Candidate(Symphony)] if Symphony.is_available() else [])]

@@ -167,7 +167,9 @@ def _plan_from(
 
 def _last_distances(sample: Sample, first: Effort, rank: int) -> Doubles:
     """The distance of the row that a first search would return at a rank."""
-    found = _found(sample, first, slice(3 * rank + 32))
+    # Farther rows move up into the places of those that are missed, whatever depth they needed.
+    farther = _found(sample, first._replace(depth=EFFORT_GRID[-1]), slice(rank, 3 * rank + 32))
+    found = np.concatenate([_found(sample, first, slice(rank)), farther], axis=1)
     true_ranks = 1 + (found.cumsum(axis=1) < rank).sum(axis=1)
     columns = np.minimum(KEPT_RANKS.searchsorted(true_ranks), sample.distances.shape[1] - 1)
     return np.asarray(sample.distances[np.arange(len(columns)), columns])

@@ -31,8 +31,6 @@ _GUESSED_SHARE = 0.002
 _SLACK = 0.04
 #: In standard errors.
 _MARGIN = 1.5
-# The search for a policy exploits the luck of a small family's sample, so those need more.
-_FAMILY_MARGIN = 2.5
 _REFUTED = 2.5
 # The variance of one query's recall is about this share of the mean miss rate.
 _VARIANCE = 0.3
@@ -140,8 +138,7 @@ def choose_policy(
         if family != Family.REMEMBERED:  # Those were not drawn evenly from the traffic.
             size = totals.counts.sum()
             terms.append(totals.sums / size)
-            errors = _MARGIN if family == Family.HELD_OUT else _FAMILY_MARGIN
-            goals.append(_above(target, errors * standard_error(target, size)))
+            goals.append(_above(target, _MARGIN * standard_error(target, size)))
     # Queries that have not come yet may come, so no cell's effort is free.
     weights = shares + 0.05 * pooled.counts / pooled.counts.sum()
     levels = np.where(allowed, seconds, np.inf).argmin(axis=1)
