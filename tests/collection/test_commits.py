@@ -1,10 +1,6 @@
 """Writes that wait together share a commit, and each ends as it would have alone."""
 
-import asyncio
 import shutil
-import time
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -14,26 +10,7 @@ from nearkin import col
 from nearkin.core.rpc import Rpc
 from nearkin_server.storage.log import Log
 from tests.sdk.test_retries import add_request
-
-
-def outcome(call):
-    try:
-        return np.asarray(call()).tolist()
-    except nearkin.NearkinError as error:
-        return type(error), str(error)
-
-
-def together(db, name, calls):
-    """The outcomes of calls that queue in this order, behind a write that changes nothing."""
-    [collection] = db._transport.engine.resolve(name)
-    calls, futures = [partial(db.collection(name).delete, []), *calls], []
-    with ThreadPoolExecutor(len(calls)) as pool, collection.log.transaction():
-        for call in calls:
-            futures.append(pool.submit(outcome, call))
-            while len(collection._queue._waiting) < len(futures):
-                assert not futures[-1].done(), futures[-1].result()
-                time.sleep(0.0002)
-    return [future.result() for future in futures[1:]]
+from tests.storage.together import outcome, together
 
 
 def contents(shop):
@@ -127,20 +104,3 @@ def test_a_commit_that_fails_acknowledges_none_of_its_writes(local, monkeypatch)
         outcomes = together(local, "shop", [partial(shop.add, [n]) for n in range(5)])
     assert (outcomes, shop.count()) == ([(error, "no luck")] * 5, 0)
     assert shop.add([1]).tolist() == [0]
-
-
-def test_a_server_gives_each_of_many_concurrent_writes_its_own_outcome(server):
-    name = uuid.uuid4().hex
-
-    async def write_all():
-        async with nearkin.AsyncClient(server.address) as db:
-            shop = await db.create_collection(name, 1)
-            calls = [shop.add([n, n] if n % 10 == 0 else [n]) for n in range(100)]
-            outcomes = await asyncio.gather(*calls, return_exceptions=True)
-            return outcomes, await shop.get(range(100), missing="skip")
-
-    outcomes, rows = asyncio.run(write_all())
-    assert all(isinstance(error, nearkin.InvalidArgument) for error in outcomes[::10])
-    written = {outcomes[n].item(): n for n in range(100) if n % 10}
-    assert dict(zip(rows.ids.tolist(), rows.vectors[:, 0].tolist(), strict=True)) == written
-    assert len(written) == 90

@@ -14,6 +14,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pandas  # noqa: F401  Arrow would import it in each fork
@@ -23,6 +24,7 @@ import nearkin_server.transport.in_process  # noqa: F401
 from nearkin_server import workers
 from nearkin_server.storage.database import Sqlite
 from tests.ledger import DIM, Ledger
+from tests.storage.together import together
 
 UNREACHED = 3
 
@@ -61,10 +63,10 @@ def inject(fault, nth, crash):
 
 
 def work(directory, fault, nth):
-    ledger = Ledger(0, 6000)
+    ledgers = [Ledger(0, 6000), *(Ledger(number, 10) for number in range(600, 603))]
 
     def end(status=0):
-        directory.with_suffix(".ledger").write_bytes(pickle.dumps(ledger))
+        directory.with_suffix(".ledger").write_bytes(pickle.dumps(ledgers))
         os._exit(status)
 
     def until_done(call):
@@ -73,7 +75,7 @@ def work(directory, fault, nth):
                 return call()
         return call()
 
-    def write(action, size):
+    def write(action, size, ledger=ledgers[0]):
         try:
             ledger.write(shop, action, size)
         except nearkin.NearkinError:
@@ -88,15 +90,17 @@ def work(directory, fault, nth):
     write("delete", 3000)
     write("update", 100)
     until_done(shop.optimize)
-    write("upsert", 10)
+    together(db, "shop", [partial(write, "upsert", 5, ledger) for ledger in ledgers])
     db.close()
     end(UNREACHED if next(steps) <= nth else 0)
 
 
 def verify(directory):
-    ledger = pickle.loads(directory.with_suffix(".ledger").read_bytes())
+    ledgers = pickle.loads(directory.with_suffix(".ledger").read_bytes())
     with nearkin.open(directory) as db:
-        ledger.check(db.create_collection("shop", DIM, exist_ok=True))
+        shop = db.create_collection("shop", DIM, exist_ok=True)
+        for ledger in ledgers:
+            ledger.check(shop)
         os._exit(0)  # closing would wait for an index
 
 

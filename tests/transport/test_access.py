@@ -60,6 +60,10 @@ def test_every_rpc_checks_the_key(guarded, method):
     assert as_reader in (allowed if method in READS else {"PERMISSION_DENIED"})
 
 
+def test_a_single_server_lacks_the_service_of_nodes(guarded):
+    assert status(guarded.address, "/nearkin.v1.NodeService/ReadShard", WRITER) == "UNIMPLEMENTED"
+
+
 def test_only_health_is_open(guarded):
     reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
     assert status(guarded.address, reflection, None) == "UNAUTHENTICATED"
