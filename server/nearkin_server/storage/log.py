@@ -12,6 +12,7 @@ from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.records import SegmentRecord
 from nearkin_server.storage.requests import Reply, Request
 
+# The table "heads" holds each collection's latest state. Format 1 fixed these names.
 TABLES = [
     """CREATE TABLE IF NOT EXISTS heads (
         collection TEXT PRIMARY KEY, checksum TEXT NOT NULL, body BYTEA NOT NULL)""",

@@ -32,6 +32,8 @@ _SHORT_JOB_ROWS = 100_000
 
 
 class _DueMerge(NamedTuple):
+    """A plan of the policy's, with segments in place of their numbers."""
+
     sources: list[Segment]
     gets_index: bool
 
