@@ -4,16 +4,18 @@
 
 The directory has an optimized collection "wordnet", and is left as it is. Without one, it is built.
 
-h2load sends one body over and over. So 32 of them run at once, each with a query of its own and
-two calls under way, and every round has new queries.
+h2load sends one file over and over, but reads it anew for each call. So eight of them run at once,
+with eight calls under way each, and every millisecond each one's file gets another query.
 """
 
-import json
+import itertools
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,7 +30,7 @@ from nearkin.core.vectors import Matrix
 from nearkin.v1 import search_pb2
 from nearkin_server.cli.launch import COMMAND, ServerProcess
 
-CALLERS, ROUNDS, SECONDS = 32, 5, 1.5
+CALLERS, ROUNDS, SECONDS = 8, 5, 2
 WITHOUT_GATHERING = """
 import runpy
 from nearkin_server.transport.gathering import Gatherer
@@ -48,17 +50,18 @@ def protobuf(query):
 
 
 def as_json(query):
-    values = [float(str(value)) for value in query]  # These are float32's shortest decimals.
-    return json.dumps({"collection": "wordnet", "k": 10, "queries": {"values": values}}).encode()
+    # With numbers of one width, a file that is read while it is rewritten is still a query.
+    values = ",".join(f"{value: .8f}" for value in query)
+    return f'{{"collection": "wordnet", "k": 10, "queries": {{"values": [{values}]}}}}'.encode()
 
 
 #: For each way to call: the body for a query, and h2load's flags.
 GRPC = (
     lambda query: connect.enveloped(protobuf(query)),
-    ["-c1", "-m2", "-H", "content-type: application/grpc", "-H", "te: trailers"],
+    ["-c1", "-m8", "-H", "content-type: application/grpc", "-H", "te: trailers"],
 )
-HTTP = protobuf, ["--h1", "-c2", "-H", "content-type: application/proto"]
-JSON = as_json, ["--h1", "-c2", "-H", "content-type: application/json"]
+HTTP = protobuf, ["--h1", "-c8", "-H", "content-type: application/proto"]
+JSON = as_json, ["--h1", "-c8", "-H", "content-type: application/json"]
 SERVERS = [
     (COMMAND, [], {"gRPC": GRPC, "HTTP, protobuf": HTTP, "HTTP, JSON": JSON}),
     ([sys.executable, "-c", WITHOUT_GATHERING], [], {"gRPC, without gathering": GRPC}),
@@ -87,17 +90,27 @@ def serve_nothing(port, ready):
     uvloop.run(serve())
 
 
-def h2load(url, way, queries, least_bytes=0):
+def h2load(url, flags, bodies, least_bytes):
     """Calls a second. A response must have `least_bytes`, since gRPC's errors have status 200."""
-    encode, flags = way
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        runs = []
-        for number, query in enumerate(queries):
-            (body := Path(folder, str(number))).write_bytes(encode(query))
-            # The warm-up covers the time in which the others start.
-            command = ["h2load", *flags, "-d", body, "-D", f"{SECONDS * 1000:.0f}ms"]
-            command += ["--warm-up-time", "300ms", url + path("Search")]
-            runs.append(stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)))
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.NamedTemporaryFile()) for _ in range(CALLERS)]
+
+        def vary():
+            for file in files:
+                os.pwrite(file.fileno(), next(bodies), 0)
+
+        vary()
+        # The warm-up covers the time in which the others start.
+        command = ["h2load", *flags, "-D", f"{SECONDS}s", "--warm-up-time", "300ms"]
+        runs = [
+            subprocess.Popen(
+                [*command, "-d", file.name, url + path("Search")], stdout=subprocess.PIPE
+            )
+            for file in files
+        ]
+        while runs[-1].poll() is None:
+            vary()
+            time.sleep(0.001)
         outputs = b"".join(run.communicate()[0] for run in runs).decode()
 
     def total(pattern):
@@ -111,13 +124,15 @@ def h2load(url, way, queries, least_bytes=0):
 
 def measure(directory, queries):
     context, port = multiprocessing.get_context("spawn"), free_port()
-    ready, rng = context.Event(), np.random.default_rng(0)
+    ready = context.Event()
     empty = context.Process(target=serve_nothing, args=(port, ready), daemon=True)
     empty.start()
     ready.wait()
 
     def load(url, way, least_bytes):
-        return lambda: h2load(url, way, rng.choice(queries, CALLERS, replace=False), least_bytes)
+        encode, flags = way
+        bodies = itertools.cycle([encode(query) for query in queries])
+        return lambda: h2load(url, flags, bodies, least_bytes)
 
     rows = []
     for command, flags, ways in SERVERS:

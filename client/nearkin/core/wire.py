@@ -69,22 +69,36 @@ TYPE_NUMBERS: dict[ColumnType, Any] = {
 _PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
 _NUMBER_DTYPES = {number: DTYPES[type] for number, type in _PACKABLE.items() if type != "bool"}
 _DTYPE_NUMBERS = {dtype: DTYPE.number(name) for name, dtype in STORED_DTYPES.items()}
+# Protobuf keeps the interpreter's lock while it converts values, and would stall a server's loop.
+_VALUES_AT_ONCE = 8192
 _ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
 _PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
+
+
+def _extend(repeated: Any, values: NDArray[Any]) -> None:
+    for start in range(0, len(values), _VALUES_AT_ONCE):
+        repeated.extend(values[start : start + _VALUES_AT_ONCE].tolist())
+
+
+def _as_array(repeated: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    array = np.empty(len(repeated), dtype)
+    for start in range(0, len(array), _VALUES_AT_ONCE):
+        array[start : start + _VALUES_AT_ONCE] = repeated[start : start + _VALUES_AT_ONCE]
+    return array
 
 
 def write_column(message: data_pb2.Column, column: Column, packed: bool = True) -> None:
     type, values, present = column
     message.type = number = TYPE_NUMBERS[type]
     if present is not None and not present.all():
-        message.present.extend(present.tolist())
+        _extend(message.present, present)
         values = values[present]
     if packed and number in _PACKABLE:
         message.packed = values.tobytes()
     elif type == "list":
         message.lists.extend([data_pb2.StringList(items=items) for items in values])
     elif type != "null":
-        getattr(message, _PLAIN_FIELDS[type]).extend(values.tolist())
+        _extend(getattr(message, _PLAIN_FIELDS[type]), values)
 
 
 def write_array(message: data_pb2.Column, array: NDArray[Any], packed: bool = True) -> None:
@@ -111,7 +125,7 @@ def read_column(message: data_pb2.Column) -> Column:
         type, values = _read_plain(message)
     if not message.present:
         return Column(type, values)
-    present = np.array(message.present[:], bool)
+    present = _as_array(message.present, np.dtype(bool))
     if present.sum() != len(values):
         raise InvalidArgument(
             f"a column marks {present.sum()} cells as present, but has {len(values)} values"
@@ -136,7 +150,7 @@ def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:
         return type, nulls(0, type).values
     if type == "list":
         return type, objects(cell.items[:] for cell in message.lists)
-    return type, np.array(getattr(message, _PLAIN_FIELDS[type])[:], DTYPES[type])
+    return type, _as_array(getattr(message, _PLAIN_FIELDS[type]), DTYPES[type])
 
 
 def write_matrix(message: data_pb2.Vectors, matrix: Matrix, packed: bool = True) -> None:
@@ -149,7 +163,7 @@ def write_matrix(message: data_pb2.Vectors, matrix: Matrix, packed: bool = True)
         message.packed = values.tobytes()
     else:
         plain = message.doubles if values.dtype == FLOAT64 else message.values
-        plain.extend(values.ravel().tolist())
+        _extend(plain, values.ravel())
 
 
 def read_matrix(message: data_pb2.Vectors) -> Matrix:
@@ -160,10 +174,10 @@ def read_matrix(message: data_pb2.Vectors) -> Matrix:
     if singles or doubles:
         if packed or (singles and doubles):
             raise InvalidArgument("vectors must have only one of packed, values and doubles")
-        dtype, numbers = FLOAT64 if doubles else dtype, (singles or doubles)[:]
+        dtype, numbers = FLOAT64 if doubles else dtype, singles or doubles
         dim = dim or len(numbers)
         rows = rows or len(numbers) // dim
-        data = np.array(numbers, dtype).tobytes()
+        data = _as_array(numbers, dtype).view(np.uint8)
     if len(data) != rows * dim * dtype.itemsize or (rows and not dim):
         raise InvalidArgument(
             f"vectors are said to be {rows} rows of {dim} {dtype.name} numbers, "

@@ -3,7 +3,6 @@
 import asyncio
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from io import BytesIO
 
 from nearkin.core import connect, limits
 from nearkin.core.rpc import SERVICE
@@ -99,14 +98,14 @@ class Codec:
 
 def _gunzip(body: bytes, most: int, too_large: Exception) -> bytes:
     """Inflate in short steps, so that a bomb is found before it has taken more than `most`."""
-    inflater, inflated = zlib.decompressobj(zlib.MAX_WBITS | 16), BytesIO()
+    inflater, outputs, size = zlib.decompressobj(zlib.MAX_WBITS | 16), [], 0
     try:
         for start in range(0, len(body), _SMALL_BYTES):
             piece = body[start : start + _SMALL_BYTES]
             while output := inflater.decompress(piece, min(most + 1, _INFLATED_AT_ONCE)):
-                if inflated.tell() + len(output) > most:
+                if (size := size + len(output)) > most:
                     raise too_large
-                inflated.write(output)
+                outputs.append(output)
                 piece = b"" if inflater.eof else inflater.unconsumed_tail
             if inflater.unused_data:
                 raise zlib.error("there is more after its end")
@@ -114,4 +113,4 @@ def _gunzip(body: bytes, most: int, too_large: Exception) -> bytes:
             raise zlib.error("it is cut short")
     except zlib.error as error:
         raise InvalidArgument(f"the request cannot be read as gzip: {error}") from None
-    return inflated.getvalue()
+    return b"".join(outputs)

@@ -26,6 +26,7 @@ IDLE_SECONDS = 120
 STALL_SECONDS = 60
 _SLOWEST_BYTES_A_SECOND = 8 << 10
 _PIPELINED_REQUESTS = 128
+_SHORT_READ_BYTES = 128 << 10
 
 
 class Request(NamedTuple):
@@ -136,6 +137,9 @@ class Connection(asyncio.Protocol):
             self._start_next()
             if self._pipeline and not self._transport.is_closing():
                 self._transport.pause_reading()
+        elif len(data) > _SHORT_READ_BYTES:  # uvloop would read up to 8 MB before any other work.
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._resume)
 
     def pause_writing(self) -> None:
         self._writable = asyncio.get_running_loop().create_future()
@@ -338,8 +342,8 @@ class Connection(asyncio.Protocol):
     def _resume(self) -> None:
         if self._pipeline:
             self._start_next()
-            if not (self._pipeline or self._transport.is_closing()):
-                self._transport.resume_reading()
+        if not (self._pipeline or self._transport.is_closing()):
+            self._transport.resume_reading()
 
     def _start_next(self) -> None:
         if self._current or self._writable or self._transport.is_closing():
