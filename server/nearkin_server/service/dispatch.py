@@ -2,7 +2,7 @@
 
 `placement` says which reads are quick enough for the loop. When it does not know, one call of that
 shape is tried in a pool of its own, and the others wait briefly for the verdict. So a burst of
-quick calls is never refused, and does not queue behind slow ones.
+quick calls is not refused for being new, and does not queue behind slow ones.
 
 In a flood, refusing comes first. Calls wait unseen inside grpcio until the loop takes them, so a
 loop that falls behind delays every call, however quick. Readers then leave it a core.
