@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
-from nearkin_server.index.copies import Copies
+from nearkin_server.index.copies import Copies, CopyGroups
 from nearkin_server.index.kinds import EFFORT_GRID, Index
 from nearkin_server.index.top_k import Found, nearest_of
 from nearkin_server.lazy import cached_property
@@ -147,7 +147,7 @@ class CalibratedIndex:
     def _search(
         self, queries: Queries, k: int, allowed: Allowed, effort: Effort, trusted: int | None
     ) -> Found:
-        copies = None if self.originals is None else self._copies(self.originals, allowed)
+        copies = None if self.originals is None else self._copies(allowed)
         mask, outliers = copies.mask if copies else allowed.mask, self.outliers
         positions = self.index.search(self.transform.queries(queries), effort.depth, effort.width)
         rows = self.rows.take(positions)
@@ -163,13 +163,13 @@ class CalibratedIndex:
         return copies.expand(found) if copies else found
 
     @cached_property
-    def _by_original(self) -> Ints:
+    def _copy_groups(self) -> CopyGroups:
         assert self.originals is not None
-        return np.argsort(self.originals, kind="stable")
+        workers.leave_event_loop()
+        return CopyGroups(self.originals)
 
-    def _copies(self, originals: Ints, allowed: Allowed) -> Copies:
+    def _copies(self, allowed: Allowed) -> Copies:
         if Copies not in allowed.derived:
-            workers.leave_event_loop()
-            allowed.derived[Copies] = Copies(originals, self._by_original, allowed)
+            allowed.derived[Copies] = Copies(self._copy_groups, allowed)
         copies: Copies = allowed.derived[Copies]
         return copies

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from nearkin.core.vectors import extremes
-from nearkin_server.arrays import Doubles, Ints, Mask
+from nearkin_server import workers
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.top_k import Found, smallest
 from nearkin_server.space.vectors import Vectors
 
 _BLOCK = 4096
+_FEW_COPIES = 100_000
 
 
 def find_originals(vectors: Vectors) -> Ints | None:
@@ -30,41 +31,55 @@ def find_originals(vectors: Vectors) -> Ints | None:
     return originals
 
 
-class Copies:
-    """The allowed rows, grouped under their originals."""
+class CopyGroups:
+    """The sets of equal rows in one segment. They are numbered from 1, and 0 is for lone rows."""
 
-    def __init__(self, originals: Ints, by_original: Ints, allowed: Allowed) -> None:
-        self._members = (
-            by_original if allowed.mask is None else by_original[allowed.mask[by_original]]
-        )
-        self._sizes = np.bincount(originals[self._members], minlength=len(originals) + 1)
+    def __init__(self, originals: Ints) -> None:
+        has_copies = np.bincount(originals, minlength=len(originals)) > 1
+        #: The first row of each group.
+        self.originals = np.flatnonzero(has_copies)
+        #: The group of each row, and then 0 for padding to read.
+        self.numbers = np.append((has_copies.cumsum() * has_copies)[originals], 0)
+        members = np.flatnonzero(self.numbers)
+        #: The rows of each group in turn.
+        self.members = members[self.numbers[members].argsort(kind="stable")]
+
+
+class Copies:
+    """The allowed rows of each group. Each delete and each filter makes one anew."""
+
+    def __init__(self, groups: CopyGroups, allowed: Allowed) -> None:
+        members = groups.members
+        if len(members) > _FEW_COPIES:
+            workers.leave_event_loop()
+        self._numbers = groups.numbers
+        self._members = members if allowed.mask is None else members[allowed.mask[members]]
+        self._sizes = np.bincount(self._numbers[self._members], minlength=len(groups.originals) + 1)
         self._starts = np.cumsum(self._sizes) - self._sizes
         #: The originals that stand for an allowed row; None if all do.
-        self.mask: Mask | None = None if allowed.mask is None else self._sizes > 0
+        self.mask: Mask | None = None
+        if allowed.mask is not None:
+            self.mask = allowed.mask.copy()
+            self.mask[groups.originals] = self._sizes[1:] > 0
 
     def expand(self, found: Found) -> Found:
         """Give each original's place to its allowed copies, up to the same k."""
-        sizes = self._sizes.take(found.rows)  # the last size, which padding reads, is 0
-        if self.mask is None and extremes(sizes)[1] == 1:
-            return found
-        # Most queries meet no copy, and need no more than their originals' first allowed rows.
-        rows = np.where(
-            sizes > 0, self._members.take(self._starts.take(found.rows), mode="clip"), -1
-        )
-        result = Found(rows, found.distances)
-        some = ((sizes > 1) | (rows != found.rows)).any(axis=1).nonzero()[0]
-        if len(some):
-            result.replace(some, self._spread(found.rows[some], found.distances[some], sizes[some]))
-        return result
+        groups = self._numbers.take(found.rows)
+        if np.count_nonzero(groups):  # Most queries meet no copy.
+            some = np.flatnonzero(groups.any(axis=1))
+            found.replace(some, self._spread(found.take(some), groups[some]))
+        return found
 
-    def _spread(self, originals: Ints, nearness: Doubles, sizes: Ints) -> Found:
-        count, k = originals.shape
+    def _spread(self, found: Found, groups: Ints) -> Found:
+        count, k = groups.shape
+        sizes = np.where(groups > 0, self._sizes.take(groups), found.rows >= 0)
         before = sizes.cumsum(axis=1) - sizes
         taken = (k - before).clip(0, sizes).ravel()
         source = np.arange(count * k).repeat(taken)
         copy = np.arange(len(source)) - (taken.cumsum() - taken)[source]
         place = (source // k, before.take(source) + copy)
+        group, chosen = groups.take(source), found.rows.take(source)
+        chosen[group > 0] = self._members[(self._starts[group] + copy)[group > 0]]
         rows, distances = np.full((count, k), -1), np.full((count, k), np.inf)
-        rows[place] = self._members[self._starts[originals.take(source)] + copy]
-        distances[place] = nearness.take(source)
+        rows[place], distances[place] = chosen, found.distances.take(source)
         return smallest(rows, distances, k)

@@ -68,7 +68,13 @@ class Vectors:
 
     def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
         """Measure some of the pairs in float64."""
-        which, columns = np.nonzero(pairs)
+        which, columns = pairs.nonzero()
+        if len(which) == 1 and self.metric.is_distance:
+            # Most often this is a stored row that has found itself.
+            query, column = which.item(), columns.item()
+            if queries.values[query].tobytes() == self.values[rows[query, column]].tobytes():
+                result[query, column] = 0
+                return result
         step = max(NUMBERS_PER_BLOCK // self.dim, 1)
         for start in range(0, len(which), step):
             block = which[start : start + step], columns[start : start + step]
