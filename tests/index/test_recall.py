@@ -79,7 +79,7 @@ def test_targets_hold_for_any_k(kind, metric, shape):
 def test_every_copy_is_found():
     own = case("hnsw", "l2", "half identical")
     assert own.search(50, count=1)[0].tolist() == [list(range(0, 100, 2))]
-    for _ in range(12):  # The first of such queries are answered exactly.
+    for _ in range(50):  # The first of such queries are answered exactly.
         rows, _, plans = own.search(5, mask=np.arange(ROWS) > 2, count=1)
         assert rows.tolist() == [[4, 6, 8, 10, 12]]
     assert plans == {"hnsw filtered"}

@@ -22,7 +22,7 @@ from nearkin.v1 import search_pb2
 # Caps on one request, so that it is answered well inside a timeout and in bounded memory.
 _QUERIES = 16_384
 _NEIGHBORS = 500_000
-# Below this, a batch gains nothing from being sent in parts.
+# A smaller part gains nothing, and the copy of a larger one holds up the server's event loop.
 _PART_BYTES = 4 << 20
 
 
@@ -107,7 +107,7 @@ def ask(
     small = is_small(count, k)
     if small and values.nbytes < REQUEST_BYTES and not exclusion:
         return [(yield Rpc(method, with_queries(method, options, queries), timeout, True))]
-    most = max(count // 4, _PART_BYTES // max(values[:1].nbytes, 1)) + 1
+    most = _PART_BYTES // max(values[:1].nbytes, 1) + 1
     runs = runs_of(np.full(count, values[:1].nbytes), k, exclusion, most)
 
     def part(run: slice) -> Rpc:
