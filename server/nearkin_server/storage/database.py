@@ -117,9 +117,9 @@ class Sqlite:
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)
         try:
             if create:
-                # A commit writes several whole pages, however little it changes, so they are small.
+                # Smaller pages would save a small commit little, and cost a load much.
                 connection.executescript(
-                    "PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL"
+                    "PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL"
                 )
             connection.executescript(
                 """
