@@ -169,6 +169,20 @@ def test_everything_returns_after_ray_is_lost(cluster):
     support.eventually(lambda: not Path(cluster.store, uid).exists())
 
 
+def test_a_node_serves_http(cluster, postgres, tmp_path):
+    cluster.down()
+    cluster.dsn, cluster.store = postgres.new_database(), tmp_path
+    cluster.up(1, "--http-port", port := rig.free_port())
+    try:
+        [address] = cluster.addresses()
+        with nearkin.Client(f"http://{address.rpartition(':')[0]}:{port}") as db:
+            shop = db.create_collection("over-http", 1, shards=2)
+            shop.upsert(range(10), np.arange(10)[:, None])
+            assert shop.search([3.2], k=2).ids.tolist() == [[3, 4]]
+    finally:
+        cluster.down()
+
+
 def test_on_s3_with_a_key_and_mutual_tls(cluster, postgres, tmp_path):
     from moto.server import ThreadedMotoServer
 
