@@ -243,6 +243,7 @@ def test_the_grpc_port_is_told_from_the_http_port(server, connect):
     [
         ("http://", {}, "http://HOST:PORT"),
         ("http://user:secret@localhost", {}, "http://HOST:PORT"),
+        ("http://a..b", {}, "http://HOST:PORT"),
         ("http://localhost:port", {}, "http://HOST:PORT"),
         ("http://localhost/a\r\nb: c", {}, "http://HOST:PORT"),
         ("http://localhost", {"tls": True}, "https://"),

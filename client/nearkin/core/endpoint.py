@@ -72,6 +72,7 @@ class Url(NamedTuple):
     def of(cls, address: str) -> "Url":
         with suppress(ValueError):
             if _URL.fullmatch(address) and (parts := urlsplit(address)).hostname:
+                parts.hostname.encode("idna")  # This refuses what no resolver would take.
                 is_secure = parts.scheme == "https"
                 port = parts.port or (443 if is_secure else 80)
                 return cls(is_secure, parts.hostname, port, parts.netloc, parts.path.rstrip("/"))
