@@ -43,8 +43,10 @@ class AsyncNetwork:
         self._links.clear()
 
     def _connect(self) -> dict[str, Link]:
-        self._links = {loop: links for loop, links in self._links.items() if not loop.is_closed()}
+        # In a forked child, a new gRPC link raises. That must come first, since freeing the
+        # parent's channels there would hang.
         links = {address: self._new_link(address) for address in self._endpoint.addresses}
+        self._links = {loop: own for loop, own in self._links.items() if not loop.is_closed()}
         self._links[asyncio.get_running_loop()] = links
         return links
 
