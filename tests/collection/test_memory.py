@@ -20,7 +20,7 @@ from nearkin_server.query import paging
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import Layer
 from nearkin_server.service import archive
-from nearkin_server.shard.placement import shard_of
+from nearkin_server.shard.partition import shard_of
 from nearkin_server.shard.protocol import SearchParams
 
 ROWS = 3000

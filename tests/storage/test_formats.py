@@ -14,7 +14,7 @@ from nearkin.v1.rows_pb2 import DeleteRequest
 from nearkin_server.collection.check import check_directory
 from nearkin_server.service import archive
 from nearkin_server.service.tokens import request_of
-from nearkin_server.shard.placement import shard_of
+from nearkin_server.shard.partition import shard_of
 from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.records import SegmentRecord
 

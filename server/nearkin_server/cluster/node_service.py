@@ -11,7 +11,7 @@ from nearkin.v1.collections_pb2 import CollectionInfo
 from nearkin_server.cluster.engine import ClusterEngine
 from nearkin_server.cluster.members import NODE_SERVICE
 from nearkin_server.collection.engine import check_recall
-from nearkin_server.index.tuning.router import Call
+from nearkin_server.index.tuning.router import QuerySource
 from nearkin_server.query.queries import check_volume
 from nearkin_server.segment.system_columns import (
     CREATED_SEQ,
@@ -36,8 +36,8 @@ def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
     reader = replica.at(request.position, request.pinned)
     schema, names, rows = reader.state.schema, request.names[:], None
     recall = check_recall(request.recall) if request.HasField("recall") else None
-    having, call = wire.optional(request, "having"), cast(Call, request.call)
-    if call not in get_args(Call):
+    having, call = wire.optional(request, "having"), cast(QuerySource, request.call)
+    if call not in get_args(QuerySource):
         raise InvalidArgument(f"no call is named {limits.quoted(call)}")
     params = SearchParams(where_of(request), having, recall, call, request.dropped)
     if having is not None:

@@ -14,7 +14,7 @@ from nearkin_server.memory import within_budget
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.sizes import CELL_BYTES, bytes_in, check_reply, text_names
 from nearkin_server.segment.system_columns import LAST, SEQ, text_bytes_of
-from nearkin_server.shard.placement import shard_of
+from nearkin_server.shard.partition import shard_of
 from nearkin_server.shard.protocol import Classes, Neighbors, Reader, SearchParams
 from nearkin_server.shard.snapshot import classes_of
 from nearkin_server.space.vectors import Queries

@@ -1,7 +1,7 @@
 """Exact search: a fast method proposes rows, and a bound on its error proves them enough."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, assert_never
 
 import faiss
 import numpy as np
@@ -19,6 +19,7 @@ from nearkin_server.space.vectors import Queries, Vectors
 
 _PAIRS_AT_ONCE = 1 << 21
 _DIRECT_NUMBERS = 32
+_TREE_NORMS = {"l1": 1, "l2": 2}
 _NUMBERS_PER_BLOCK = 1 << 22
 # Proposing costs about this much before it looks at a row.
 _SETUP_SECONDS = 8e-5
@@ -52,19 +53,19 @@ class Exact(ABC):
             lambda chunk: self._prove(queries.take(chunk), k, allowed),
             count,
             proof,
-            most=max(_PAIRS_AT_ONCE // self._first_width(k, allowed), 1),
+            most=max(_PAIRS_AT_ONCE // self._first_fetch_k(k, allowed), 1),
             least=1024,
         )
         return Found.stack(parts)
 
     @abstractmethod
-    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
-        """`width` rows for each query, and a distance that no other allowed row is below."""
+    def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+        """`fetch_k` rows for each query, and a distance that no other allowed row is below."""
 
     @abstractmethod
-    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float: ...
+    def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float: ...
 
-    def _first_width(self, k: int, allowed: Allowed) -> int:
+    def _first_fetch_k(self, k: int, allowed: Allowed) -> int:
         return k + 6 + k // 8
 
     def _scan_seconds(self, queries: int, allowed: Allowed) -> float:
@@ -73,23 +74,27 @@ class Exact(ABC):
         return queries * allowed.count * pair
 
     def _proof_seconds(self, queries: int, k: int, allowed: Allowed) -> float:
-        width = self._first_width(k, allowed)
-        if width >= allowed.count:
+        fetch_k = self._first_fetch_k(k, allowed)
+        if fetch_k >= allowed.count:
             return np.inf
-        rescoring = queries * width * self.vectors.pair_seconds
-        return _SETUP_SECONDS + self._propose_seconds(queries, width, allowed) + rescoring
+        rescoring = queries * fetch_k * self.vectors.pair_seconds
+        return _SETUP_SECONDS + self._propose_seconds(queries, fetch_k, allowed) + rescoring
 
     def _prove(self, queries: Queries, k: int, allowed: Allowed) -> Found:
-        width = self._first_width(k, allowed)
-        found, unproven = self._attempt(queries, k, width, allowed)
+        fetch_k = self._first_fetch_k(k, allowed)
+        found, unproven = self._attempt(queries, k, fetch_k, allowed)
         # Ties at the k-th place, or rounding, can leave the margin too thin.
-        width *= 16
-        if len(unproven) and width * 8 < allowed.count and len(unproven) * width < _PAIRS_AT_ONCE:
+        fetch_k *= 16
+        if (
+            len(unproven)
+            and fetch_k * 8 < allowed.count
+            and len(unproven) * fetch_k < _PAIRS_AT_ONCE
+        ):
             some = queries.take(unproven)
-            seconds = self._propose_seconds(some.size, width, allowed)
-            seconds += some.size * width * self.vectors.pair_seconds
+            seconds = self._propose_seconds(some.size, fetch_k, allowed)
+            seconds += some.size * fetch_k * self.vectors.pair_seconds
             [(wider, still)] = workers.in_chunks(
-                lambda _: self._attempt(some, k, width, allowed), 1, seconds, most=1
+                lambda _: self._attempt(some, k, fetch_k, allowed), 1, seconds, most=1
             )
             found.replace(unproven, wider)
             unproven = unproven[still]
@@ -98,9 +103,9 @@ class Exact(ABC):
         return found
 
     def _attempt(
-        self, queries: Queries, k: int, width: int, allowed: Allowed
+        self, queries: Queries, k: int, fetch_k: int, allowed: Allowed
     ) -> tuple[Found, Ints]:
-        rows, floor = self._propose(queries, width, allowed)
+        rows, floor = self._propose(queries, fetch_k, allowed)
         found = nearest_of(self.vectors, queries, rows, k)
         kth = found.distances[:, -1]
         # The distances that we report are rounded too, and they decide the order.
@@ -153,49 +158,49 @@ class Flat(Exact):
         sizes = self.vectors.lengths[rows] if transform.is_identity else lengths(block)
         return block, np.square(sizes).astype(np.float32)
 
-    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
+    def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
         reading = self.vectors.dim * (0.1e-9 if self._kernel_name == "l1" else 0.6e-9)
         return allowed.count * (reading + queries * self.least_pair_seconds)
 
-    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+    def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         mapped, whole = self.transform.queries(queries), self._whole
         if whole and allowed.mask is None and mapped.size <= _DIRECT_NUMBERS:
-            scores, rows = self._direct(mapped, whole[0], width)
+            scores, rows = self._direct(mapped, whole[0], fetch_k)
         elif whole and allowed.mask is None:
-            scores, rows = self._kernel(mapped, *whole, width)
+            scores, rows = self._kernel(mapped, *whole, fetch_k)
         elif whole and allowed.mask is not None and allowed.share > 0.8 and self._is_in_faiss:
             terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
-            scores, rows = self._kernel(mapped, whole[0], terms, width)
+            scores, rows = self._kernel(mapped, whole[0], terms, fetch_k)
         else:
-            best = faiss.ResultHeap(queries.size, width)
-            step = max(_NUMBERS_PER_BLOCK // self.vectors.dim, width)
+            best = faiss.ResultHeap(queries.size, fetch_k)
+            step = max(_NUMBERS_PER_BLOCK // self.vectors.dim, fetch_k)
             for start in range(0, allowed.count, step):
                 some = allowed.rows[start : start + step]
                 block = (whole[0][some], whole[1][some]) if whole else self._block(some)
-                scores, places = self._kernel(mapped, *block, min(width, len(some)))
+                scores, places = self._kernel(mapped, *block, min(fetch_k, len(some)))
                 best.add_result(scores, some[places])
             best.finalize()
             scores, rows = best.D, best.I
         return rows, self._floor(scores[:, -1].astype(FLOAT64), mapped, queries)
 
-    def _direct(self, queries: Singles, block: Singles, width: int) -> tuple[Singles, Ints]:
+    def _direct(self, queries: Singles, block: Singles, fetch_k: int) -> tuple[Singles, Ints]:
         """As `_kernel`, row by row. For a few short queries that beats a product of matrices."""
-        scores, rows = faiss.knn(queries, block, width, FAISS_METRICS[self._kernel_name])
+        scores, rows = faiss.knn(queries, block, fetch_k, FAISS_METRICS[self._kernel_name])
         if self._kernel_name == "ip":
             scores = 2 * (self.transform.radius**2 - scores)
         return scores, rows
 
     def _kernel(
-        self, queries: Singles, block: Singles, terms: Singles, width: int
+        self, queries: Singles, block: Singles, terms: Singles, fetch_k: int
     ) -> tuple[Singles, Ints]:
         scores: Singles
         rows: Ints
-        if self._kernel_name == "l1":
-            scores, rows = faiss.knn(queries, block, width, faiss.METRIC_L1)
+        if self._kernel_name not in ("l2", "ip"):  # Only those two are products of matrices.
+            scores, rows = faiss.knn(queries, block, fetch_k, FAISS_METRICS[self._kernel_name])
             return scores, rows
         count, dim = queries.shape
-        scores, rows = np.empty((count, width), np.float32), np.empty((count, width), np.int64)
-        inputs = faiss.swig_ptr(queries), faiss.swig_ptr(block), dim, count, len(block), width
+        scores, rows = np.empty((count, fetch_k), np.float32), np.empty((count, fetch_k), np.int64)
+        inputs = faiss.swig_ptr(queries), faiss.swig_ptr(block), dim, count, len(block), fetch_k
         faiss.knn_L2sqr_with_norms(
             *inputs,
             faiss.swig_ptr(scores),
@@ -217,9 +222,11 @@ class Flat(Exact):
         # A row that could matter is no farther from the origin than the query plus `last`.
         if metric.kernel == "l1":
             floor = last - error * (2 * np.abs(mapped).sum(axis=1, dtype=FLOAT64) + last) - 1e-36
-        else:
+        elif metric.kernel == "l2":
             lost = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
             floor = np.sqrt(np.maximum(last - lost, 0))
+        else:
+            assert_never(metric.kernel)
         rounding = 2 * UNIT_TOLERANCE if transform.centre is None else _DIRECTION_ERROR
         return metric.from_kernel(np.ldexp(floor, -transform.exponent), rounding)
 
@@ -243,18 +250,18 @@ class KdTree(Exact):
         with np.errstate(over="ignore"):
             return np.ldexp(points, self._exponent, dtype=np.float64).clip(-1e150, 1e150)
 
-    def _first_width(self, k: int, allowed: Allowed) -> int:
+    def _first_fetch_k(self, k: int, allowed: Allowed) -> int:
         # The tree knows no mask, so it must pass enough rows to meet k allowed ones.
         return k + 1 if allowed.mask is None else int((k + 3 * k**0.5 + 3) / allowed.share)
 
-    def _propose_seconds(self, queries: int, width: int, allowed: Allowed) -> float:
-        visited = min(width * 1.7 ** min(self.vectors.dim, 40), self.vectors.size)
-        return queries * (1e-6 + width * 1e-7 + visited * self.vectors.dim * 2e-9)
+    def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
+        visited = min(fetch_k * 1.7 ** min(self.vectors.dim, 40), self.vectors.size)
+        return queries * (1e-6 + fetch_k * 1e-7 + visited * self.vectors.dim * 2e-9)
 
-    def _propose(self, queries: Queries, width: int, allowed: Allowed) -> tuple[Ints, Doubles]:
+    def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         metric = self.vectors.metric
         points = self._map(queries.values, queries.lengths)
-        distances, rows = self._tree.query(points, width, p=1 if metric.kernel == "l1" else 2)
+        distances, rows = self._tree.query(points, fetch_k, p=_TREE_NORMS[metric.kernel])
         rows = np.ascontiguousarray(rows, np.int64)
         if allowed.mask is not None:
             rows[~allowed.mask[rows]] = -1

@@ -15,8 +15,15 @@ from nearkin_server.index.exact import Exact, Flat, KdTree
 from nearkin_server.index.kinds import EFFORT_GRID
 from nearkin_server.index.top_k import Found
 from nearkin_server.index.tuning.experience import Experience
-from nearkin_server.index.tuning.plans import Demand, Plan, make_plan
-from nearkin_server.index.tuning.router import STORED_ROWS, Call, Kind, Measured, Router, Searched
+from nearkin_server.index.tuning.plans import Demand, EffortPlan, make_plan
+from nearkin_server.index.tuning.router import (
+    STORED_ROWS,
+    Kind,
+    Measured,
+    QuerySource,
+    Router,
+    Searched,
+)
 from nearkin_server.space.vectors import Queries, Vectors
 from nearkin_server.widening import WIDENING, widen
 
@@ -34,7 +41,7 @@ class Goal(NamedTuple):
 
     #: 1 asks for exact search.
     recall: float
-    call: Call = "search"
+    call: QuerySource = "search"
     #: How many of the k rows the caller expects to drop, as `similar` drops the row itself.
     dropped: int = 0
 
@@ -68,7 +75,9 @@ class Searcher:
     def nearest(
         self, queries: Queries, k: int, allowed: Allowed, goal: Goal, plans: set[str]
     ) -> Found:
-        """The k nearest allowed rows, of which there must be at least k; `plans` learns how.
+        """The k nearest allowed rows, of which there must be at least k.
+
+        The names of the methods that it uses are added to `plans`.
 
         Under a mask an index looks for as many rows as should hold k allowed ones. Queries
         that come up short are searched more widely, or exactly where that costs less.
@@ -306,7 +315,7 @@ class Searcher:
 
 def _timed_plan(
     indexes: Sequence[CalibratedIndex], exact_seconds: float, demand: Demand
-) -> tuple[Plan, float] | None:
+) -> tuple[EffortPlan, float] | None:
     workers.leave_event_loop()
     return make_plan(indexes, exact_seconds, demand)
 

@@ -18,6 +18,8 @@ _UNIT = 2.0**48
 
 
 class Rule(NamedTuple):
+    """One way to weigh the voters, which is tried at every k."""
+
     vote: Vote
     temperature: float | None = None
 
@@ -62,6 +64,8 @@ def running_means(values: Doubles) -> Callable[[Doubles], Doubles]:
 
 
 class Selection(NamedTuple):
+    """The rule and the k that predict best, and the choices that judge them fairly."""
+
     #: The mean loss of each rule at each k.
     grid: Doubles
     #: The best rule's place, and its k.

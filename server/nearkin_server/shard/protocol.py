@@ -13,7 +13,7 @@ from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch
 from nearkin.errors import NotFound, Unavailable
 from nearkin_server.arrays import Doubles, Ints, Mask
-from nearkin_server.index.tuning.router import Call
+from nearkin_server.index.tuning.router import QuerySource
 from nearkin_server.lazy import Slot
 from nearkin_server.segment.sizes import bytes_in, check_reply
 from nearkin_server.segment.system_columns import LAST
@@ -30,7 +30,7 @@ class SearchParams(NamedTuple):
     #: 1 asks for exact search; None, for the collection's target.
     recall: float | None = None
     #: What made the queries. Each call earns its trust in an index by itself.
-    call: Call = "search"
+    call: QuerySource = "search"
     #: How many of the rows found the caller expects to drop.
     dropped: int = 0
 

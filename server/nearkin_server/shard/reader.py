@@ -11,7 +11,7 @@ from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.segment.store import SegmentStore
 from nearkin_server.shard.apply import apply
 from nearkin_server.shard.history import History
-from nearkin_server.shard.placement import own_part
+from nearkin_server.shard.partition import own_part
 from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.storage.entries import Entry
 from nearkin_server.storage.files import Files
@@ -96,7 +96,7 @@ class ShardReader:
                     if self.log.manifest(self.number).version == manifest.version:
                         raise
 
-    def publish(self, segments: Sequence[Segment]) -> None:
+    def replace_segments(self, segments: Sequence[Segment]) -> None:
         """Replace the segments with others that hold the same rows. The caller holds `lock`."""
         self.snapshot = Snapshot(self.snapshot.state, segments)
 

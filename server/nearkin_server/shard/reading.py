@@ -29,7 +29,7 @@ _TEXT_ROWS_AT_ONCE = 4096
 class Places(NamedTuple):
     """Where some rows are: in which segment, and at which of its rows."""
 
-    #: One number stands for them all.
+    #: An int means that every row is in that segment.
     segments: Ints | int
     rows: Ints
 

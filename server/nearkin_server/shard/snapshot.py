@@ -41,7 +41,10 @@ class Snapshot:
 
     @cached_property
     def layout(self) -> Hashable:
-        """Deletes, small updates and writes to the tail leave it as it is."""
+        """Identifies the large segments, which are what a measured time holds for.
+
+        Deletes, small updates and writes to the tail leave it as it is.
+        """
         return tuple(segment.layout for segment in self.segments if not segment.is_small)
 
     def prepared(self, key: Hashable) -> Slot:

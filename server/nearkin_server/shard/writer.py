@@ -46,7 +46,7 @@ class ShardWriter:
             merged = replace(merged, searcher=built.searcher, indexing=built.indexing)
             gone = {source.data for source in merge.sources}
             rest = [segment for segment in segments if segment.data not in gone]
-            self.shard.publish([merged, *rest] if merged.live.count else rest)
+            self.shard.replace_segments([merged, *rest] if merged.live.count else rest)
 
     def replace_index(self, built: Segment) -> None:
         """Give the indexes of `built` to the segment that has its data, if there still is one."""
@@ -57,7 +57,7 @@ class ShardWriter:
                     segments[number] = replace(
                         own, searcher=built.searcher, indexing=built.indexing
                     )
-            self.shard.publish(segments)
+            self.shard.replace_segments(segments)
 
     def save_evidence(self) -> None:
         """Write what live queries have shown about the indexes, for the next checkpoint to name."""
@@ -78,7 +78,7 @@ class ShardWriter:
                     if own.indexing and own.searcher in files:
                         indexing = own.indexing._replace(evidence=files[own.searcher])
                         segments[number] = replace(own, indexing=indexing)
-                self.shard.publish(segments)
+                self.shard.replace_segments(segments)
 
     def checkpoint(self) -> None:
         """Put the snapshot into files, and trim the log that they cover.

@@ -65,6 +65,13 @@ class Metric(ABC):
         The queries come from `kernel_queries`. Row -1 is at infinity.
         """
 
+    @abstractmethod
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        """A lower bound on this metric, from one on the kernel's distance between `points`.
+
+        Exact search is exact only if this is a true bound. `points` may be off by `rounding`.
+        """
+
     def kernel_rows(self, values: Floats, sizes: Doubles) -> KernelRows | None:
         """Prepare float32 rows for `fast`; None if it cannot measure them."""
         return KernelRows(values, _pointer(values))
@@ -75,10 +82,6 @@ class Metric(ABC):
     def points(self, values: Floats, sizes: Doubles) -> Floats:
         """Vectors in the form in which they are averaged and indexed."""
         return values
-
-    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
-        """A lower bound on this metric, from one on the kernel's distance between `points`."""
-        return distances
 
     def fast_error(self, distances: Doubles) -> Doubles:
         """What the relative error of `fast` applies to."""
@@ -104,6 +107,9 @@ class Euclidean(Metric):
         imprecise = squares < _VANISHING if extremes(squares)[0] < _VANISHING else None
         return np.sqrt(squares, dtype=FLOAT64), imprecise
 
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        return distances
+
 
 class Manhattan(Metric):
     """The sum of the differences in each dimension."""
@@ -126,6 +132,9 @@ class Manhattan(Metric):
             result[block] = np.einsum("ijk->ij", np.abs(differences, out=differences))
         result[rows < 0] = np.inf
         return result, None
+
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        return distances
 
 
 class Cosine(Metric):
@@ -190,6 +199,9 @@ class Dot(Metric):
         sizes = np.abs(products)
         imprecise = sizes < _VANISHING if extremes(sizes)[0] < _VANISHING else None
         return 0 - products.astype(FLOAT64), imprecise
+
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        return distances
 
     def comparable(self, distances: Any, query_lengths: Any) -> Any:
         """A query's length scales all of its products, and changes no rank."""

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class _Job(Generic[T]):
+    """Work that the main thread has handed over, and its outcome."""
+
     def __init__(self, work: Callable[[], T]) -> None:
         self._work = work
         self._error: BaseException | None = None

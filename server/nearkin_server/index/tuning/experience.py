@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.vectors import Floats
-from nearkin_server.index.tuning.plans import Demand, Plan
+from nearkin_server.index.tuning.plans import Demand, EffortPlan
 from nearkin_server.index.tuning.router import Kind, Router
 
 _KINDS_KEPT = 64
@@ -38,7 +38,7 @@ class Experience:
     def kinds(self) -> list[Kind]:
         return list({**self._saved, **self.routers})
 
-    def router(self, kind: Kind, plan: Plan) -> Router:
+    def router(self, kind: Kind, plan: EffortPlan) -> Router:
         router = self.routers.get(kind)
         if router is None:
             router = Router(kind, plan)

@@ -38,7 +38,7 @@ class Demand(NamedTuple):
     kept: float = 1
 
 
-class Plan(NamedTuple):
+class EffortPlan(NamedTuple):
     """The searches that a demand can be met with, and what calibration says of them."""
 
     demand: Demand
@@ -72,7 +72,7 @@ class Plan(NamedTuple):
 
 def make_plan(
     indexes: Sequence[CalibratedIndex], exact_seconds: float, demand: Demand
-) -> tuple[Plan, float] | None:
+) -> tuple[EffortPlan, float] | None:
     """The plan that is cheapest for held-out rows, and that cost; None if no index can serve."""
     k, target = demand.fetch_k, demand.recall
     samples = [sample for index in indexes if (sample := index.sample_for(k))]
@@ -136,7 +136,7 @@ def _plan_from(
     ladders: list[list[Effort]],
     exact_seconds: float,
     demand: Demand,
-) -> Plan:
+) -> EffortPlan:
     k, top = demand.fetch_k, min(_HEIGHT * first.seconds, exact_seconds)
     efforts = [first]
     for index, ladder in zip(indexes, ladders, strict=True):
@@ -162,7 +162,7 @@ def _plan_from(
     seconds = np.array([0, *(_SECOND_SEARCH * (e.seconds + _MERGE_SECONDS) for e in efforts[1:])])
     # Exact search is a last resort here. `Searcher` still uses it wherever it is cheaper.
     seconds = np.append(seconds, max(exact_seconds / 4, _STEP * seconds.max(), first.seconds))
-    return Plan(demand, efforts, seconds, grid, calibration, sample.families)
+    return EffortPlan(demand, efforts, seconds, grid, calibration, sample.families)
 
 
 def _last_distances(sample: Sample, first: Effort, rank: int) -> Doubles:

@@ -13,21 +13,22 @@ from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import Family
 from nearkin_server.index.top_k import Found
 from nearkin_server.index.tuning.difficulty import CELLS
-from nearkin_server.index.tuning.plans import Demand, Plan
+from nearkin_server.index.tuning.plans import Demand, EffortPlan
 from nearkin_server.index.tuning.policy import LEAST_OWN, LIVE_WINDOW, Evidence, ages
 from nearkin_server.space.vectors import Queries
 
 #: What made a search's queries. "source" is `similar` with another collection's vectors, "best" is
 #: that strategy of `recommend`, and "evaluate" is any job that searches with the stored rows.
-Call = Literal[
+QuerySource = Literal[
     "search", "within", "classify", "regress", "similar", "source", "recommend", "best", "evaluate"
 ]
 
 #: Their queries are in the index, which flatters it, so no later index is calibrated on them.
-STORED_ROWS: set[Call] = {"similar", "best", "evaluate"}
-_UNLIKE_ROWS: set[Call] = {"source", "recommend"}
-# Traffic starts as this many held-out rows, and is forgotten by halves past the second number.
+STORED_ROWS: set[QuerySource] = {"similar", "best", "evaluate"}
+_UNLIKE_ROWS: set[QuerySource] = {"source", "recommend"}
+# A new router expects traffic as if it had seen this many held-out rows.
 _FIRST_TRAFFIC = 16
+# Once it has counted this many queries, it halves the counts, so that old traffic fades.
 _RECENT_TRAFFIC = 4096
 _REVIEW_EVERY = 64
 # A cell is crowded when it has this many times its usual share of the traffic, and a few queries
@@ -43,7 +44,7 @@ _LEAST_LIVE_SAMPLE = 32
 class Kind(NamedTuple):
     """Queries that share their evidence. Their cells tell them apart further."""
 
-    call: Call
+    call: QuerySource
     demand: Demand
     is_filtered: bool
 
@@ -92,7 +93,7 @@ class Router:
     race can only lose a few counts or one check.
     """
 
-    def __init__(self, kind: Kind, plan: Plan) -> None:
+    def __init__(self, kind: Kind, plan: EffortPlan) -> None:
         self.kind = kind
         self.plan = plan
         #: The `time.monotonic` of the latest review, which tells which routers are in use.

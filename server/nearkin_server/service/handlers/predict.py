@@ -23,6 +23,8 @@ from nearkin_server.service.shapes import Shape, Target
 
 
 class _Vote(Shape[QueryInputs, Predictor]):
+    """What `Classify` and `Regress` share: their options, and preparing a predictor."""
+
     task: ClassVar[Task]
 
     def __init__(self, request: Any, is_kept: bool) -> None:
