@@ -14,7 +14,7 @@ from nearkin.v1 import search_pb2 as pb
 from nearkin.v1.data_pb2 import MISSING_SKIP
 from nearkin_server.arrays import Ints
 from nearkin_server.collection.engine import check_recall
-from nearkin_server.index.tuning.router import Call
+from nearkin_server.index.tuning.router import QuerySource
 from nearkin_server.lazy import cached_property
 from nearkin_server.query import recommend as recommending
 from nearkin_server.query import search as searching
@@ -182,7 +182,7 @@ class Recommend(Shape[ExampleInputs, RecommendPlan]):
         return [response]
 
 
-def search_params_of(request: Any, call: Call = "search") -> SearchParams:
+def search_params_of(request: Any, call: QuerySource = "search") -> SearchParams:
     recall = check_recall(request.recall) if request.HasField("recall") else None
     return SearchParams(where_of(request), recall=1 if request.exact else recall, call=call)
 
@@ -227,7 +227,7 @@ def write_neighbors(message: pb.Neighbors, found: Neighbors, packed: bool) -> No
     message.plan = "+".join(sorted(plans))
 
 
-def _search_options(request: Any, call: Call) -> SearchOptions:
+def _search_options(request: Any, call: QuerySource) -> SearchOptions:
     variety = request.variety
     if variety.HasField("per_group") and not variety.group_by:
         raise InvalidArgument("per_group needs group_by")
