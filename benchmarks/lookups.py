@@ -2,15 +2,28 @@
 
 import asyncio
 import multiprocessing
+import sys
+import tempfile
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import grpc
 import numpy as np
 
 import nearkin
 from benchmarks import datasets
-from benchmarks.common import Truth, free_port, in_turn, latencies, loaded, print_table, served
+from benchmarks.common import (
+    Truth,
+    copy_of,
+    free_port,
+    in_turn,
+    latencies,
+    loaded,
+    print_table,
+)
 from nearkin import col
+from nearkin_server.cli.launch import ServerProcess
 
 SHARES = (0.0001, 0.001, 0.01, 0.1, 0.5, 0.99)
 
@@ -142,9 +155,14 @@ def main():
         "rank": data.labels.argsort(kind="stable").argsort(),  # so a range is a run of classes
         "brand": np.char.add("brand ", rng.integers(200, size=size).astype(str)),
     }
-    with served() as (server, db):
-        shop = loaded(db, data, metadata=metadata)
+    with ExitStack() as stack:
+        # A directory that holds wordnet already spares the time of `optimize()`.
+        given = copy_of(sys.argv[1]) if sys.argv[1:] else tempfile.TemporaryDirectory()
+        server = stack.enter_context(ServerProcess(Path(stack.enter_context(given))))
+        db = stack.enter_context(nearkin.Client(server.address))
+        shop = db.collection(data.name) if sys.argv[1:] else loaded(db, data)
         shop.optimize()
+        shop.update(range(size), metadata=metadata)
         recommendations(shop, data)
         asyncio.run(floor(server.address, data.queries))
         filters(shop, data, metadata)

@@ -7,6 +7,7 @@ import nearkin
 from nearkin import col
 from nearkin_server.index.calibrated import Family
 from nearkin_server.shard.optimizer import recall_checks
+from nearkin_server.shard.reader import ShardReader
 from tests import support
 
 ROWS, DIM = 20_000, 48
@@ -135,6 +136,22 @@ def test_unfamiliar_queries_stop_being_exact_and_a_restart_remembers(tmp_path, r
     with nearkin.open(tmp_path) as db:
         assert db.collection("shop").info().unindexed_rows == 0
         assert "exact" in plans(db.collection("shop"))[0]
+
+
+def test_a_reader_that_follows_the_log_takes_over_saved_evidence(local, rng):
+    rows = shaped(rng, "plain", ROWS)
+    shop = loaded(local, rows)
+    [collection] = local._transport.engine.resolve("shop")
+    collection.writer.checkpoint()
+    follower = ShardReader(collection.shard.log, collection.shard.store.files)
+    searcher = follower.snapshot.segments[0].searcher
+    shop.search(100 * unusual(rng, "random", rows, 1000))
+    assert not searcher.measured(0.95).is_live
+    collection.writer.save_evidence()
+    collection.writer.checkpoint()
+    follower.reload()
+    assert follower.snapshot.segments[0].searcher is searcher
+    assert searcher.measured(0.95).is_live
 
 
 def test_a_new_index_is_calibrated_on_the_queries_that_the_old_one_met(local, rng):
