@@ -25,7 +25,7 @@ def main():
             lambda queries: flat.classify(queries, k=5, ties="smallest").labels,
         )
         rates = in_turn(slow, 2)
-        # Loaded last, so that it is timed as a user first meets it: before any contest.
+        # Loaded last, so that it is timed as a user first meets it: before any autotuning.
         default = loaded(db, data, "default")
         quick = rate("nearkin, defaults", lambda queries: default.classify(queries, k=5).labels)
         rates |= in_turn(quick, 5)

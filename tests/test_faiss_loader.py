@@ -38,7 +38,7 @@ def test_kernels_need_no_instruction_that_the_cpu_lacks(features, expected):
     assert core_type_for(features) == expected
 
 
-@pytest.mark.parametrize("module", ["rpc.local", "rpc.server", "index.build"])
+@pytest.mark.parametrize("module", ["transport.in_process", "transport.server", "index.build"])
 def test_each_kind_of_process_loads_faiss_here_and_without_scikit_learn(module):
     seen, after, has_sklearn = output_of(f"""if True:
         import json, os, sys, traceback
@@ -64,7 +64,7 @@ def test_no_other_module_can_load_faiss_first():
         if re.search(r"^\s*(import|from) faiss\b", path.read_text(), re.MULTILINE)
     }
     # The dispatcher is only reached through the entry points of the test above.
-    assert {name for name in importers if not name.startswith("index/")} <= {"rpc/dispatch.py"}
+    assert {name for name in importers if not name.startswith("index/")} == set()
     assert "faiss_loader" in (root / "index/__init__.py").read_text()
 
 

@@ -72,8 +72,10 @@ async def watched(tmp_path, monkeypatch):
         if pipeline.options.k == 2:
             workers.leave_event_loop()
             gate.wait(60)
+        found = real(pipeline, reader, matrix, exclusion)
+        # A call that leaves the event loop starts again, so only those that end are counted.
         batches.append(len(matrix.values))
-        return real(pipeline, reader, matrix, exclusion)
+        return found
 
     monkeypatch.setattr(searching, "search", search)
     engine = LocalEngine(tmp_path)
