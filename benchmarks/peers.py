@@ -20,6 +20,7 @@ from benchmarks.systems import FIRST_LOT, SYSTEMS, K, Lots, Nearkin
 
 RECALL = 0.95
 CALLERS = 32
+WARM_UP = 20
 #: Each measurement gets about this long.
 SECONDS = 0.4
 _NEW_BOUNDS = itertools.count(1)
@@ -37,7 +38,8 @@ class Entrant:
             each = seconds(lambda: system.batch(queries[:32], effort, lots)) / 32  # noqa: B023
             some = queries[: max(int(4 * SECONDS / each), 200)]
             if isinstance(system, Nearkin):  # Its first queries of a kind also gather evidence.
-                system.batch(some := queries, effort, lots)
+                for _ in range(WARM_UP if effort == RECALL else 1):
+                    system.batch(some := queries, effort, lots)
             start = time.perf_counter()
             found = system.batch(some, effort, lots)
             rate = len(some) / (time.perf_counter() - start)
@@ -136,6 +138,9 @@ def compare_calls(entrant, repeats):
     def latency(call, arguments):
         return np.median(latencies(call, arguments))
 
+    for call, arguments in calls.values():
+        for _ in range(WARM_UP):
+            call(arguments)
     columns = [
         in_turn({name: partial(measure, *own) for name, own in calls.items()}, 2 * repeats)
         for measure in (batch_rate, latency)

@@ -117,10 +117,10 @@ def among_others(shop, kind, some, usual, target):
 
 
 def warm_up(shop, queries, targets=(None,)):
-    for _ in range(12):
+    for _ in range(24):
         for target in targets:
             shop.search(queries, K, recall=target)
-        time.sleep(0.5)
+        time.sleep(0.2)
 
 
 def built(root, data, state, environment=None):
