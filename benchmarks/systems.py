@@ -261,22 +261,28 @@ class Pgvector(System):
         return f"SELECT id FROM t {where} ORDER BY v {self._operator} {vector} LIMIT {K}"
 
     def batch(self, queries, effort, lots=None):
-        """One statement for each core, which joins the queries to their neighbours."""
-        sql = f"SELECT array({self._nearest('q', lots)}) FROM unnest(%(queries)b::vector[]) AS q"
+        """One statement for each core, which joins the queries to their neighbours.
+
+        With a filter the planner may scan the table for that join, so queries then go one by one.
+        """
+        sql = f"SELECT array({self._nearest('q', None)}) FROM unnest(%b::vector[]) AS q"
 
         def run(core, part):
+            if lots:
+                search = self.searcher(effort, core)
+                return [search(query, lots) for query in part]
             self._connections[core].execute(f"SET hnsw.ef_search = {effort}")
-            values = {"queries": list(part)} | (lots._asdict() if lots else {})
-            return [ids for (ids,) in self._connections[core].execute(sql, values)]
+            return [ids for (ids,) in self._connections[core].execute(sql, [list(part)])]
 
         return across_cores(run, queries)
 
-    def searcher(self, effort):
-        self.connection.execute(f"SET hnsw.ef_search = {effort}")
+    def searcher(self, effort, core=0):
+        connection = self._connections[core]
+        connection.execute(f"SET hnsw.ef_search = {effort}")
 
         def search(query, lots):
             values = {"query": query} | (lots._asdict() if lots else {})
-            rows = self.connection.execute(self._nearest("%(query)b", lots), values, prepare=True)
+            rows = connection.execute(self._nearest("%(query)b", lots), values, prepare=True)
             return [id for (id,) in rows]
 
         return search

@@ -21,6 +21,10 @@ from nearkin_server.faiss_loader import faiss
 
 T = TypeVar("T")
 
+#: How far the server's readers, and the index builder, lower their priority. The event loop comes
+#: before readers, and readers before a build. A much lower priority starves a build on a busy host.
+READER_NICENESS = 3
+BUILDER_NICENESS = 6
 # Below this, waking another thread costs more than it saves.
 _WORTH_SHARING = 0.002
 # Chunks stay about this short, so that a deadline is noticed.

@@ -28,8 +28,6 @@ from nearkin_server.space.vectors import Vectors
 
 # Raise this when the meaning of the files changes, as with a new effort grid or transform.
 _LAYOUT = 2
-# Searches come first, but a lower priority than this starves the build on a busy host.
-_NICENESS = 3
 
 
 class Stopped(Exception):
@@ -99,7 +97,7 @@ def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool], threads: in
     }
     arguments = json.dumps([asdict(spec), threads or workers.cores(), os.getpid()])
     command = [sys.executable, "-P", "-m", __name__, arguments]
-    niceness = os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS
+    niceness = os.getpriority(os.PRIO_PROCESS, 0) + workers.BUILDER_NICENESS
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment, umask=0o077

@@ -50,7 +50,7 @@ _CORE_WAIT_SECONDS = 1
 def _give_way() -> None:
     """Busy readers must leave the event loop the time to answer quick calls and refuse others."""
     if sys.platform == "linux":  # elsewhere this would lower the whole process
-        os.nice(10)
+        os.nice(workers.READER_NICENESS)
 
 
 @dataclass
