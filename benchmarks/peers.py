@@ -20,7 +20,6 @@ from benchmarks.systems import FIRST_LOT, SYSTEMS, K, Lots, Nearkin
 
 RECALL = 0.95
 CALLERS = 32
-WARM_UP = 20
 #: Each measurement gets about this long.
 SECONDS = 0.4
 _NEW_BOUNDS = itertools.count(1)
@@ -29,8 +28,8 @@ _NEW_BOUNDS = itertools.count(1)
 class Entrant:
     """A system at one filter, with the least effort that reaches the recall."""
 
-    def __init__(self, system, queries, truth, lots=None):
-        self.system, self.lots = system, lots
+    def __init__(self, system, queries, truth, warm_up, lots=None):
+        self.system, self.lots, self.warm_up = system, lots, warm_up
         self.curve = []
         self.effort = None
         for effort in system.efforts:
@@ -38,7 +37,7 @@ class Entrant:
             each = seconds(lambda: system.batch(queries[:32], effort, lots)) / 32  # noqa: B023
             some = queries[: max(int(4 * SECONDS / each), 200)]
             if isinstance(system, Nearkin):  # Its first queries of a kind also gather evidence.
-                for _ in range(WARM_UP if effort == RECALL else 1):
+                for _ in range(warm_up if effort == RECALL else 1):
                     system.batch(some := queries, effort, lots)
             start = time.perf_counter()
             found = system.batch(some, effort, lots)
@@ -139,7 +138,7 @@ def compare_calls(entrant, repeats):
         return np.median(latencies(call, arguments))
 
     for call, arguments in calls.values():
-        for _ in range(WARM_UP):
+        for _ in range(entrant.warm_up - 1):
             call(arguments)
     columns = [
         in_turn({name: partial(measure, *own) for name, own in calls.items()}, 2 * repeats)
@@ -174,10 +173,12 @@ def main():
     parser.add_argument("--systems", nargs="+", default=list(SYSTEMS), choices=SYSTEMS)
     parser.add_argument("--filters", nargs="*", type=float, default=[0.01, 0.1, 0.5])
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--warm-up", type=int, default=20, help="untimed batches for nearkin")
     parser.add_argument("--load-only", action="store_true")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     data = datasets.load(options.data)
+    enter = partial(Entrant, queries=data.queries, warm_up=options.warm_up)
     lots = FIRST_LOT + np.random.default_rng(0).integers(10_000, size=len(data.rows))
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         systems, loads = {}, {}
@@ -193,7 +194,7 @@ def main():
         if options.load_only:
             return
         truth = Truth(data)
-        entrants = {name: Entrant(s, data.queries, truth) for name, s in systems.items() if s.plain}
+        entrants = {name: enter(s, truth=truth) for name, s in systems.items() if s.plain}
         compare(entrants, options.repeats, loads)
         if "nearkin" in entrants:
             compare_calls(entrants["nearkin"], options.repeats)
@@ -204,9 +205,7 @@ def main():
             truth = Truth(data, lots < kept.high)
             print(f"\nA filter that matches {share:.0%} of the rows:")
             filtering = {name: s for name, s in systems.items() if s.filtered}
-            compare(
-                {name: Entrant(s, data.queries, truth, kept) for name, s in filtering.items()}, 3
-            )
+            compare({name: enter(s, truth=truth, lots=kept) for name, s in filtering.items()}, 3)
 
 
 if __name__ == "__main__":
