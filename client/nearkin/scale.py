@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nearkin.core.vectors import FLOAT64, Floats, as_matrix, checked_lengths
+from nearkin.core.vector_input import as_matrix
+from nearkin.core.vectors import FLOAT64, Floats, checked_lengths
 from nearkin.errors import InvalidArgument
 
 

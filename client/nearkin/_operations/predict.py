@@ -14,7 +14,7 @@ from nearkin._operations.rows import ArrayLike
 from nearkin.core import limits, wire
 from nearkin.core.arguments import integer, number, text
 from nearkin.core.expressions import Filter
-from nearkin.core.vectors import as_matrix
+from nearkin.core.vector_input import as_matrix
 from nearkin.results import Classification, Regression
 from nearkin.v1 import predict_pb2 as pb
 

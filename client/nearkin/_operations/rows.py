@@ -14,7 +14,7 @@ from nearkin.core.columns import ID, LABEL, Column, as_column, as_ids, concatena
 from nearkin.core.expressions import Filter
 from nearkin.core.rpc import Rpc, request_id, split
 from nearkin.core.schema import Batch, check_field_name, describe
-from nearkin.core.vectors import as_matrix
+from nearkin.core.vector_input import as_matrix
 from nearkin.errors import InvalidArgument, NearkinError
 from nearkin.results import Rows
 from nearkin.v1 import rows_pb2 as pb

@@ -16,7 +16,7 @@ from nearkin.core.arguments import integer, number, text
 from nearkin.core.columns import as_column, as_ids
 from nearkin.core.expressions import Filter
 from nearkin.core.rpc import Rpc, is_small
-from nearkin.core.vectors import as_matrix, untensored
+from nearkin.core.vector_input import as_matrix, untensored
 from nearkin.errors import InvalidArgument
 from nearkin.results import Hits
 from nearkin.v1 import search_pb2 as pb

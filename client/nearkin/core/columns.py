@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core import limits
-from nearkin.core.vectors import untensored
+from nearkin.core.vector_input import untensored
 from nearkin.errors import InvalidArgument
 
 #: "null" is the type of a column in which no cell has a value.

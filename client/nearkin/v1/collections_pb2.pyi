@@ -36,6 +36,8 @@ class _MetricEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """One minus the cosine, from 0 to 2."""
     METRIC_DOT: _Metric.ValueType  # 4
     """The negated inner product."""
+    METRIC_HAMMING: _Metric.ValueType  # 5
+    """The number of bits that differ."""
 
 class Metric(_Metric, metaclass=_MetricEnumTypeWrapper):
     """How distance is measured. Smaller is always nearer."""
@@ -50,6 +52,8 @@ METRIC_COSINE: Metric.ValueType  # 3
 """One minus the cosine, from 0 to 2."""
 METRIC_DOT: Metric.ValueType  # 4
 """The negated inner product."""
+METRIC_HAMMING: Metric.ValueType  # 5
+"""The number of bits that differ."""
 Global___Metric: typing_extensions.TypeAlias = Metric
 
 class _IndexKind:

@@ -31,6 +31,12 @@ class _DtypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     """IEEE 754 single precision."""
     DTYPE_FLOAT64: _Dtype.ValueType  # 2
     """IEEE 754 double precision."""
+    DTYPE_FLOAT16: _Dtype.ValueType  # 3
+    """IEEE 754 half precision."""
+    DTYPE_INT8: _Dtype.ValueType  # 4
+    """Whole numbers from -128 to 127."""
+    DTYPE_UINT8: _Dtype.ValueType  # 5
+    """Whole numbers from 0 to 255."""
 
 class Dtype(_Dtype, metaclass=_DtypeEnumTypeWrapper):
     """The precision of stored or packed vectors."""
@@ -41,6 +47,12 @@ DTYPE_FLOAT32: Dtype.ValueType  # 1
 """IEEE 754 single precision."""
 DTYPE_FLOAT64: Dtype.ValueType  # 2
 """IEEE 754 double precision."""
+DTYPE_FLOAT16: Dtype.ValueType  # 3
+"""IEEE 754 half precision."""
+DTYPE_INT8: Dtype.ValueType  # 4
+"""Whole numbers from -128 to 127."""
+DTYPE_UINT8: Dtype.ValueType  # 5
+"""Whole numbers from 0 to 255."""
 Global___Dtype: typing_extensions.TypeAlias = Dtype
 
 class _ColumnType:

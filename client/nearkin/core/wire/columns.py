@@ -1,0 +1,128 @@
+"""Columns, and rows that are made of them."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.core import limits
+from nearkin.core.columns import DTYPES, ID, LABEL, Column, ColumnType, nulls, objects, with_nulls
+from nearkin.core.schema import (
+    Batch,
+    check_field_name,
+)
+from nearkin.core.wire.enums import COLUMN_TYPE
+from nearkin.core.wire.fields import as_array, extend
+from nearkin.core.wire.vectors import read_matrix, write_matrix
+from nearkin.errors import InvalidArgument
+from nearkin.v1 import data_pb2
+
+TYPE_NUMBERS: dict[ColumnType, Any] = {
+    type: COLUMN_TYPE.number(None if type == "null" else type) for type in get_args(ColumnType)
+}
+_PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES[t].kind != "O"}
+_NUMBER_DTYPES = {number: DTYPES[type] for number, type in _PACKABLE.items() if type != "bool"}
+_ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
+_PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
+
+
+def write_column(message: data_pb2.Column, column: Column, packed: bool = True) -> None:
+    type, values, present = column
+    message.type = number = TYPE_NUMBERS[type]
+    if present is not None and not present.all():
+        extend(message.present, present)
+        values = values[present]
+    if packed and number in _PACKABLE:
+        message.packed = values.tobytes()
+    elif type == "list":
+        message.lists.extend([data_pb2.StringList(items=items) for items in values])
+    elif type != "null":
+        extend(getattr(message, _PLAIN_FIELDS[type]), values)
+
+
+def write_array(message: data_pb2.Column, array: NDArray[Any], packed: bool = True) -> None:
+    """Write int64, float64 or boolean numbers, of any shape, as a column without nulls."""
+    type = _ARRAY_TYPES[array.dtype.kind]
+    if packed:
+        message.type, message.packed = TYPE_NUMBERS[type], array.tobytes()
+    else:
+        write_column(message, Column(type, array.ravel()), packed)
+
+
+def read_column(message: data_pb2.Column) -> Column:
+    packed = message.packed
+    if packed:
+        type = _PACKABLE.get(message.type)
+        if type is None or len(packed) % DTYPES[type].itemsize:
+            raise InvalidArgument("a packed column needs a type that fits its number of bytes")
+        values: NDArray[Any]
+        if type == "bool":
+            values = np.frombuffer(packed, np.uint8) != 0
+        else:
+            values = np.frombuffer(bytearray(packed), DTYPES[type])  # so that it is writable
+    else:
+        type, values = _read_plain(message)
+    if not message.present:
+        return Column(type, values)
+    present = as_array(message.present, np.dtype(bool))
+    if present.sum() != len(values):
+        raise InvalidArgument(
+            f"a column marks {present.sum()} cells as present, but has {len(values)} values"
+        )
+    return with_nulls(type, values, present)
+
+
+def read_values(message: data_pb2.Column) -> NDArray[Any]:
+    """The values of a column in a response that cannot have nulls."""
+    if (packed := message.packed) and (dtype := _NUMBER_DTYPES.get(message.type)) is not None:
+        return np.frombuffer(bytearray(packed), dtype)
+    return read_column(message).values
+
+
+def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:
+    stated = COLUMN_TYPE.name(message.type)
+    used = [type for type, field in _PLAIN_FIELDS.items() if getattr(message, field)]
+    type = stated or (used[0] if used else "null")
+    if used and used != [type]:
+        raise InvalidArgument(f"a column of {type} values also has {used[-1]} or other values")
+    if not used:
+        return type, nulls(0, type).values
+    if type == "list":
+        return type, objects(cell.items[:] for cell in message.lists)
+    return type, as_array(getattr(message, _PLAIN_FIELDS[type]), DTYPES[type])
+
+
+def write_columns(message: Any, columns: Mapping[str, Column], packed: bool = True) -> None:
+    """Fill the ids, labels and metadata of a `Rows` or `Neighbors` message."""
+    for name, column in columns.items():
+        if name == ID:
+            write_column(message.ids, column, packed)
+        else:
+            write_column(
+                message.labels if name == LABEL else message.metadata[name], column, packed
+            )
+
+
+def read_columns(message: Any) -> dict[str, Column]:
+    columns = {}
+    if message.HasField("ids"):
+        columns[ID] = read_column(message.ids)
+    if message.HasField("labels"):
+        columns[LABEL] = read_column(message.labels)
+    if metadata := message.metadata:
+        limits.check("the number of fields", len(metadata), limits.FIELDS)
+        for name in sorted(metadata):
+            columns[check_field_name(name)] = read_column(metadata[name])
+    return columns
+
+
+def write_batch(message: data_pb2.Rows, batch: Batch, packed: bool = True) -> None:
+    write_columns(message, batch.columns, packed)
+    if batch.matrix:
+        write_matrix(message.vectors, batch.matrix, packed)
+
+
+def read_batch(message: data_pb2.Rows) -> Batch:
+    matrix = read_matrix(message.vectors) if message.HasField("vectors") else None
+    return Batch(read_columns(message), matrix)

@@ -1,0 +1,59 @@
+"""A collection's settings and schema."""
+
+from typing import Any
+
+from nearkin.core.schema import (
+    Schema,
+    Settings,
+)
+from nearkin.core.wire.columns import TYPE_NUMBERS
+from nearkin.core.wire.enums import COLUMN_TYPE, DTYPE, INDEX, METRIC
+from nearkin.core.wire.fields import optional
+from nearkin.scale import Scale
+from nearkin.v1 import collections_pb2
+
+
+def write_settings(message: collections_pb2.Settings, settings: Settings) -> None:
+    message.dim = settings.dim
+    message.metric = METRIC.number(settings.metric)
+    message.index = INDEX.number(settings.index)
+    message.recall = settings.recall
+    message.dtype = DTYPE.number(settings.dtype)
+    message.shards, message.replicas = settings.shards, settings.replicas
+    write_scale(message.scale, settings.scale)
+
+
+def write_scale(message: collections_pb2.Scale, scale: Scale | None) -> None:
+    if scale is not None:
+        message.mean.extend(scale.mean.tolist())
+        message.deviation.extend(scale.deviation.tolist())
+        message.feature_names.extend(scale.feature_names)
+
+
+def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
+    """The settings that are stated, by name."""
+    scale = optional(message, "scale")
+    settings = {
+        "dim": message.dim,
+        "metric": METRIC.name(message.metric),
+        "index": INDEX.name(message.index),
+        "recall": optional(message, "recall"),
+        "dtype": DTYPE.name(message.dtype),
+        "shards": optional(message, "shards"),
+        "replicas": optional(message, "replicas"),
+        "scale": scale and Scale(scale.mean[:], scale.deviation[:], scale.feature_names),
+    }
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def write_schema(message: Any, schema: Schema) -> None:
+    """Fill a `CollectionInfo` or a `CollectionState`."""
+    write_settings(message.settings, schema.settings)
+    message.columns.update({name: TYPE_NUMBERS[type] for name, type in schema.types.items()})
+    message.feature_names.extend(schema.feature_names)
+
+
+def read_schema(message: Any) -> Schema:
+    types = {name: COLUMN_TYPE.name(type) or "null" for name, type in message.columns.items()}
+    settings = Settings(**read_settings(message.settings))
+    return Schema(settings, dict(sorted(types.items())), tuple(message.feature_names))
