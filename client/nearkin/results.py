@@ -96,7 +96,7 @@ class Hits:
         end = self._ends[query]
         rows = slice(end - self.counts[query], end)
         columns = [self._columns[ID], self._labels, *map(self._columns.__getitem__, self._fields)]
-        cells = zip(*(column.take(rows).to_array().tolist() for column in columns), strict=True)
+        cells = zip(*(column.take(rows).to_list() for column in columns), strict=True)
         return [
             Neighbor(id, distance, label, dict(zip(self._fields, values, strict=True)))
             for distance, (id, label, *values) in zip(

@@ -107,7 +107,7 @@ def test_writes_keep_what_they_do_not_name(create):
         (True, 1, InvalidArgument),
         ("a", 1, InvalidArgument),
         (1, "1", InvalidArgument),
-        (["a"], "a", InvalidArgument),
+        (["a"], "b", ["b"]),
         (["a"], [1], InvalidArgument),
         ("a", b"a", InvalidArgument),
     ],

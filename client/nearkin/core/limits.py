@@ -14,6 +14,9 @@ FILTER_VALUES = 1_000_000
 NAME_LENGTH = 255
 TEXT_LENGTH = 65_536
 LIST_ITEMS = 4_096
+#: Of one JSON cell: the characters of its text, and the lists and objects within one another.
+JSON_LENGTH = 65_536
+JSON_DEPTH = 16
 FIELDS = 256
 EXAMPLES = 1_024
 DIVERSE_K = 1_000

@@ -5,16 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.core.columns.cells import untensored as untensored
 from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix
 from nearkin.errors import InvalidArgument
-
-
-def untensored(value: Any) -> Any:
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    # NumPy has no bfloat16.
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def as_matrix(vectors: Any, what: str) -> Matrix:

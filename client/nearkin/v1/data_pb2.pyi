@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.struct_pb2
 import sys
 import typing
 
@@ -73,6 +74,12 @@ class _ColumnTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Text."""
     COLUMN_TYPE_LIST: _ColumnType.ValueType  # 5
     """Lists of text; for metadata only."""
+    COLUMN_TYPE_INT_LIST: _ColumnType.ValueType  # 6
+    """Lists of signed 64-bit integers; for metadata only."""
+    COLUMN_TYPE_TIMESTAMP: _ColumnType.ValueType  # 7
+    """Times in the years 1 to 9999, to the microsecond; for metadata only."""
+    COLUMN_TYPE_JSON: _ColumnType.ValueType  # 8
+    """JSON values; for metadata only."""
 
 class ColumnType(_ColumnType, metaclass=_ColumnTypeEnumTypeWrapper):
     """What the cells of a column hold."""
@@ -89,6 +96,12 @@ COLUMN_TYPE_STRING: ColumnType.ValueType  # 4
 """Text."""
 COLUMN_TYPE_LIST: ColumnType.ValueType  # 5
 """Lists of text; for metadata only."""
+COLUMN_TYPE_INT_LIST: ColumnType.ValueType  # 6
+"""Lists of signed 64-bit integers; for metadata only."""
+COLUMN_TYPE_TIMESTAMP: ColumnType.ValueType  # 7
+"""Times in the years 1 to 9999, to the microsecond; for metadata only."""
+COLUMN_TYPE_JSON: ColumnType.ValueType  # 8
+"""JSON values; for metadata only."""
 Global___ColumnType: typing_extensions.TypeAlias = ColumnType
 
 class _Missing:
@@ -188,6 +201,26 @@ class StringList(google.protobuf.message.Message):
 Global___StringList: typing_extensions.TypeAlias = StringList
 
 @typing.final
+class IntList(google.protobuf.message.Message):
+    """One cell of a column of integer lists."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: builtins.int
+    @property
+    def items(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The items, in order."""
+
+    def __init__(
+        self,
+        *,
+        items: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["items", b"items"]) -> None: ...
+
+Global___IntList: typing_extensions.TypeAlias = IntList
+
+@typing.final
 class Column(google.protobuf.message.Message):
     """One value for each of a run of rows. Set one of the fields that hold values."""
 
@@ -201,10 +234,16 @@ class Column(google.protobuf.message.Message):
     STRINGS_FIELD_NUMBER: builtins.int
     LISTS_FIELD_NUMBER: builtins.int
     PRESENT_FIELD_NUMBER: builtins.int
+    INT_LISTS_FIELD_NUMBER: builtins.int
+    TIMESTAMPS_FIELD_NUMBER: builtins.int
+    JSON_TEXTS_FIELD_NUMBER: builtins.int
+    JSONS_FIELD_NUMBER: builtins.int
     type: Global___ColumnType.ValueType
     """The type of the cells. Required beside `packed`."""
     packed: builtins.bytes
-    """Little-endian int64 or float64 values, or booleans as one byte each."""
+    """Little-endian int64 or float64 values, or booleans as one byte each. A timestamp is an int64:
+    the microseconds since 1970 in UTC.
+    """
     @property
     def ints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Integer values."""
@@ -229,6 +268,24 @@ class Column(google.protobuf.message.Message):
     def present(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
         """Set only if there are gaps: whether each cell has a value. The values then leave the gaps out."""
 
+    @property
+    def int_lists(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___IntList]:
+        """Lists of integers."""
+
+    @property
+    def timestamps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Timestamps in ISO 8601, such as "2026-05-01T12:00:00Z". One without a zone is in UTC."""
+
+    @property
+    def json_texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """JSON values as text, which keeps every digit of a number. Responses use this field."""
+
+    @property
+    def jsons(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[google.protobuf.struct_pb2.Value]:
+        """JSON values as they are, for requests. Protobuf holds their numbers as doubles, so a number
+        of 2^53 or more is refused, as it may have been rounded. A null is a gap.
+        """
+
     def __init__(
         self,
         *,
@@ -240,8 +297,12 @@ class Column(google.protobuf.message.Message):
         strings: collections.abc.Iterable[builtins.str] | None = ...,
         lists: collections.abc.Iterable[Global___StringList] | None = ...,
         present: collections.abc.Iterable[builtins.bool] | None = ...,
+        int_lists: collections.abc.Iterable[Global___IntList] | None = ...,
+        timestamps: collections.abc.Iterable[builtins.str] | None = ...,
+        json_texts: collections.abc.Iterable[builtins.str] | None = ...,
+        jsons: collections.abc.Iterable[google.protobuf.struct_pb2.Value] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bools", b"bools", "floats", b"floats", "ints", b"ints", "lists", b"lists", "packed", b"packed", "present", b"present", "strings", b"strings", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bools", b"bools", "floats", b"floats", "int_lists", b"int_lists", "ints", b"ints", "json_texts", b"json_texts", "jsons", b"jsons", "lists", b"lists", "packed", b"packed", "present", b"present", "strings", b"strings", "timestamps", b"timestamps", "type", b"type"]) -> None: ...
 
 Global___Column: typing_extensions.TypeAlias = Column
 

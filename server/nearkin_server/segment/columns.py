@@ -60,8 +60,10 @@ class Layer:
         starts, ends = offsets[places], offsets[places + 1]
         if not COLUMN_TYPES[self.type].is_list:
             return ends - starts
-        items = _offsets(array.values)
-        sizes: Ints = items[ends] - items[starts] + CELL_BYTES * (ends - starts)
+        sizes: Ints = CELL_BYTES * (ends - starts)
+        if self.type == "list":
+            items = _offsets(array.values)
+            sizes += items[ends] - items[starts]
         return sizes
 
     def move_to(self, mapped: "Layer") -> None:

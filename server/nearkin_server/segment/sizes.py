@@ -26,7 +26,8 @@ def bytes_in(columns: Mapping[str, Column]) -> int:
             if stored.is_list:
                 texts = list(chain.from_iterable(texts))
                 size += CELL_BYTES * len(texts)
-            size += sum(map(len, map(str.encode, texts)))
+            if column.type != "int_list":
+                size += sum(map(len, map(str.encode, texts)))
     return size
 
 

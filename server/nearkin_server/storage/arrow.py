@@ -30,6 +30,10 @@ def from_arrow(array: Any) -> Column:
     if type == "null":
         return nulls(len(array))
     present = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
+    if type == "json":
+        array = array.view(pa.large_string())
+    elif type == "timestamp":
+        array = array.view(pa.int64())
     if DTYPES[type].kind == "O":
         return Column(type, objects(array.to_pylist()), present)
     if present is not None:

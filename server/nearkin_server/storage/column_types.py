@@ -12,7 +12,7 @@ class StoredType(NamedTuple):
 
     #: Its type in segment files and in the log. No two types may have the same.
     arrow: Any
-    #: Whether its cells hold text, and so must be sized before they are read.
+    #: Whether its cells vary in size, as text does, and so must be sized before they are read.
     is_text: bool = False
     #: Whether each cell has any number of items.
     is_list: bool = False
@@ -25,4 +25,8 @@ COLUMN_TYPES: dict[ColumnType, StoredType] = {
     "bool": StoredType(pa.bool_()),
     "string": StoredType(pa.large_string(), is_text=True),
     "list": StoredType(pa.large_list(pa.large_string()), is_text=True, is_list=True),
+    "int_list": StoredType(pa.large_list(pa.int64()), is_text=True, is_list=True),
+    "timestamp": StoredType(pa.timestamp("us", "UTC")),
+    # Its text in UTF-8. Arrow's own JSON type is an extension, which few of its kernels take.
+    "json": StoredType(pa.large_binary(), is_text=True),
 }

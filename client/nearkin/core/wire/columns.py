@@ -7,11 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core import limits
-from nearkin.core.columns import DTYPES, ID, LABEL, Column, ColumnType, nulls, objects, with_nulls
-from nearkin.core.schema import (
-    Batch,
-    check_field_name,
+from nearkin.core.columns import (
+    DTYPES,
+    ID,
+    ITEM_TYPES,
+    LABEL,
+    Column,
+    ColumnType,
+    cast_column,
+    json_text,
+    nulls,
+    objects,
+    timestamps,
+    with_nulls,
 )
+from nearkin.core.columns.checks import map_cells
+from nearkin.core.schema import Batch, check_field_name
 from nearkin.core.wire.enums import COLUMN_TYPE
 from nearkin.core.wire.fields import as_array, extend
 from nearkin.core.wire.vectors import read_matrix, write_matrix
@@ -25,6 +36,7 @@ _PACKABLE: dict[int, ColumnType] = {TYPE_NUMBERS[t]: t for t in DTYPES if DTYPES
 _NUMBER_DTYPES = {number: DTYPES[type] for number, type in _PACKABLE.items() if type != "bool"}
 _ARRAY_TYPES: dict[str, ColumnType] = {"i": "int", "f": "float", "b": "bool"}
 _PLAIN_FIELDS: dict[ColumnType, str] = {type: f"{type}s" for type in DTYPES if type != "null"}
+_PLAIN_FIELDS["json"] = "json_texts"
 
 
 def write_column(message: data_pb2.Column, column: Column, packed: bool = True) -> None:
@@ -37,6 +49,10 @@ def write_column(message: data_pb2.Column, column: Column, packed: bool = True) 
         message.packed = values.tobytes()
     elif type == "list":
         message.lists.extend([data_pb2.StringList(items=items) for items in values])
+    elif type == "int_list":
+        message.int_lists.extend([data_pb2.IntList(items=items) for items in values])
+    elif type == "timestamp":
+        extend(message.timestamps, timestamps.to_texts(values))
     elif type != "null":
         extend(getattr(message, _PLAIN_FIELDS[type]), values)
 
@@ -63,8 +79,14 @@ def read_column(message: data_pb2.Column) -> Column:
             values = np.frombuffer(bytearray(packed), DTYPES[type])  # so that it is writable
     else:
         type, values = _read_plain(message)
+        if message.jsons:
+            return _read_json_values(message)
     if not message.present:
         return Column(type, values)
+    return _with_gaps(message, type, values)
+
+
+def _with_gaps(message: data_pb2.Column, type: ColumnType, values: NDArray[Any]) -> Column:
     present = as_array(message.present, np.dtype(bool))
     if present.sum() != len(values):
         raise InvalidArgument(
@@ -83,14 +105,50 @@ def read_values(message: data_pb2.Column) -> NDArray[Any]:
 def _read_plain(message: data_pb2.Column) -> tuple[ColumnType, NDArray[Any]]:
     stated = COLUMN_TYPE.name(message.type)
     used = [type for type, field in _PLAIN_FIELDS.items() if getattr(message, field)]
+    if message.jsons:
+        used.append("json")
     type = stated or (used[0] if used else "null")
     if used and used != [type]:
         raise InvalidArgument(f"a column of {type} values also has {used[-1]} or other values")
     if not used:
         return type, nulls(0, type).values
-    if type == "list":
-        return type, objects(cell.items[:] for cell in message.lists)
-    return type, as_array(getattr(message, _PLAIN_FIELDS[type]), DTYPES[type])
+    cells = getattr(message, _PLAIN_FIELDS[type])
+    if type in ITEM_TYPES:
+        return type, objects(cell.items[:] for cell in cells)
+    if type == "timestamp":
+        texts = Column("string", as_array(cells, DTYPES["string"]))
+        return type, cast_column(texts, type, "a column").values
+    return type, as_array(cells, DTYPES[type])
+
+
+def _read_json_values(message: data_pb2.Column) -> Column:
+    cells = objects(message.jsons)
+    texts = map_cells(_json_text, cells, np.ones(len(cells), bool), "a column")
+    column = _with_gaps(message, "json", texts) if message.present else Column("json", texts)
+    return column._replace(present=column.has_value & (column.values != "null"))
+
+
+def _json_text(message: Any) -> str:
+    return json_text.write(_json_value(message))
+
+
+def _json_value(message: Any) -> Any:
+    """What a `google.protobuf.Value` holds. A whole number is an integer, as in JSON's text."""
+    match message.WhichOneof("kind"):
+        case "struct_value":
+            fields = message.struct_value.fields
+            return {key: _json_value(fields[key]) for key in sorted(fields)}
+        case "list_value":
+            return list(map(_json_value, message.list_value.values))
+        case "number_value":
+            number = message.number_value
+            if abs(number) >= 2**53:
+                raise ValueError(f"{number} may have been rounded; send it in json_texts")
+            return int(number) if number.is_integer() else number
+        case "null_value" | None:
+            return None
+        case kind:
+            return getattr(message, kind)
 
 
 def write_columns(message: Any, columns: Mapping[str, Column], packed: bool = True) -> None:

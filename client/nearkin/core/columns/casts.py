@@ -1,0 +1,138 @@
+"""Giving a column another type: that of the field it is written to, or a field's new one."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nearkin.core import limits
+from nearkin.core.columns import json_text, timestamps
+from nearkin.core.columns.cells import from_objects, to_json
+from nearkin.core.columns.checks import CellRefused, check_cells, map_cells
+from nearkin.core.columns.column import DTYPES, ITEM_TYPES, Column, ColumnType, nulls, with_nulls
+
+_Convert = Callable[[Any], Any]
+
+
+def cast_column(column: Column, type: ColumnType, name: str) -> Column:
+    """Give written values the stored type, unless that would change one.
+
+    ISO 8601 text is a timestamp, any value is JSON, and an empty list is a list of either kind.
+    """
+    source = column.type
+    if source == type:
+        return column
+    if not column.has_value.any():
+        return nulls(column.size, type)
+    if {source, type} == {"int", "float"}:
+        values, exact = convert_numbers(column.values, type)
+        for row in np.flatnonzero(column.has_value & ~exact)[:1]:
+            raise _misfit(column, row, type, name)
+        return Column(type, values, column.present)
+    if type == "json":
+        return _converted(_without_timestamps(column), type, to_json, name)
+    if (source, type) == ("string", "timestamp"):
+        return _converted(column, type, timestamps.from_text, name)
+    if source in ITEM_TYPES and type in ITEM_TYPES:
+        return _converted(column, type, _empty_list, name)
+    if source == "json" and type in ITEM_TYPES:
+        # One stray item makes a whole column of lists JSON, and the error should name its row.
+        return _converted(column, type, _json_reader(type), name)
+    if column.size == 1 and ITEM_TYPES.get(type) == source:
+        # For one row, ["sale"] has been read as a column of one text. The field knows better.
+        return _converted(column, type, _listed, name)
+    raise _misfit(column, int(np.argmax(column.has_value)), type, name)
+
+
+def convert_column(column: Column, type: ColumnType, name: str) -> Column:
+    """Give stored values a new type. Beyond `cast_column`, it reads and writes text, and makes
+    each value a list of one."""
+    source = column.type
+    if source == type or not column.has_value.any():
+        return cast_column(column, type, name)
+    if ITEM_TYPES.get(type) == source:
+        return _converted(column, type, _listed, name)
+    if source == "json":
+        return _converted(column, type, _json_reader(type), name)
+    if type == "string":
+        texts = _without_timestamps(column)
+        return texts if texts.type == type else _converted(column, type, json_text.write, name)
+    if source == "string" and type == "json":
+        return check_cells(column._replace(type=type), name)
+    if source == "string" and type in ("int", "float", "bool"):
+        return _converted(column, type, _json_reader(type), name)
+    return cast_column(column, type, name)
+
+
+def wider_type(stored: ColumnType, incoming: ColumnType, tentative: bool) -> ColumnType | None:
+    """The type that a field takes in order to hold values that `cast_column` has refused, if
+    `convert_column` can give it to every stored value.
+
+    A field is tentative while all its values came one row at a time, when ["sale"] may have been
+    meant as a list.
+    """
+    # Lists of text can become lists of integers only while all of them are empty.
+    if (stored, incoming) in (("int", "float"), ("list", "int_list")):
+        return incoming
+    return incoming if tentative and ITEM_TYPES.get(incoming) == stored else None
+
+
+def convert_numbers(
+    values: NDArray[Any], type: ColumnType
+) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Turn integers into floats or back, and tell which values came through unchanged."""
+    with np.errstate(invalid="ignore"):
+        converted = values.astype(DTYPES[type])
+        floats = converted if type == "float" else values
+        return converted, (converted.astype(values.dtype) == values) & (floats < 2.0**63)
+
+
+def _converted(column: Column, type: ColumnType, convert: _Convert, name: str) -> Column:
+    try:
+        filled = map_cells(convert, column.filled, column.has_value, name)
+    except CellRefused as error:
+        raise _misfit(column, error.row, type, name) from None
+    return check_cells(with_nulls(type, filled.astype(DTYPES[type]), column.has_value), name)
+
+
+def _misfit(column: Column, row: int, type: ColumnType, name: str) -> CellRefused:
+    [value] = _without_timestamps(column.take(slice(row, row + 1))).to_list()
+    message = f"{name} holds {type} values, and row {row} has {limits.quoted(value)}"
+    if type == "timestamp":
+        message += "; use a datetime, or ISO 8601 text such as '2026-05-01T12:00:00Z'"
+    return CellRefused.at(row, value, message)
+
+
+def _without_timestamps(column: Column) -> Column:
+    if column.type != "timestamp":
+        return column
+    return with_nulls("string", timestamps.to_texts(column.filled), column.has_value)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value]
+
+
+def _empty_list(items: list[Any]) -> list[Any]:
+    if items:
+        raise ValueError("the list has items")
+    return items
+
+
+def _json_reader(type: ColumnType) -> _Convert:
+    """A function from JSON text to a cell of this type."""
+    plain = {"int": int, "float": float, "bool": bool, "string": str}.get(type)
+
+    def read(text: str) -> Any:
+        json_text.check(text)
+        value = json.loads(text)
+        if value.__class__ is plain:
+            return value
+        cell = from_objects([value], "")
+        if cell.type == "json" or ITEM_TYPES.get(type) == cell.type:
+            raise ValueError("it is of another type")
+        return cast_column(cell, type, "").values[0]
+
+    return read
