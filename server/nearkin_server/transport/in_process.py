@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from nearkin.core.endpoint import check_timeout
 from nearkin.core.rpc import Rpc
-from nearkin.errors import FailedPrecondition
+from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin_server import workers
 from nearkin_server.collection.local import LocalEngine
 from nearkin_server.service.methods import METHODS, Method, backup_parts
@@ -50,7 +50,10 @@ class InProcess:
     `nearkin.open` makes it, and any thread may use it. A request is used up by its call.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    def __init__(self, path: str | os.PathLike[str] | None, read_only: bool = False) -> None:
+        if read_only and path is None:
+            raise InvalidArgument("read_only=True needs the path of a data directory")
+        self._read_only = read_only
         uninterrupted.run(lambda: self._connect(path))
 
     def _connect(self, path: str | os.PathLike[str] | None) -> None:
@@ -86,6 +89,11 @@ class InProcess:
             request = method.request.FromString(request)
         # A wait takes the locks that writers need. A read changes nothing, and may stop anywhere.
         if method.writes or method.pool == "wait":
+            if self._read_only:
+                raise FailedPrecondition(
+                    f"{method.name} needs the writer, and this client was opened with "
+                    "read_only=True; call the server or the process that writes"
+                )
             return uninterrupted.run(partial(self._run, method, request, deadline))
         uninterrupted.finish_interrupted()
         return self._run(method, request, deadline)
