@@ -75,6 +75,7 @@ class AsyncCollection(Handle):
     get = _awaited(rows.get)
     count = _awaited(rows.count)
     info = _awaited(collections.info)
+    alter = _awaited(collections.alter)
     wait_until_indexed = _awaited(collections.wait_until_indexed)
     optimize = _awaited(collections.optimize)
     within = _awaited(search.within)
@@ -112,8 +113,10 @@ class AsyncClient:
     create_collection = _returns_handle(_awaited(collections.create_collection))
     list_collections = _awaited(collections.list_collections)
     drop_collection = _awaited(collections.drop_collection)
+    rename_collection = _awaited(collections.rename_collection)
     set_aliases = _awaited(collections.set_aliases)
     list_aliases = _awaited(collections.list_aliases)
+    server_version = _awaited(collections.server_version)
 
     def collection(self, name: str) -> AsyncCollection:
         """A handle on a collection or alias. No call is made."""

@@ -66,6 +66,7 @@ class Collection(Handle):
     get = _blocking(rows.get)
     count = _blocking(rows.count)
     info = _blocking(collections.info)
+    alter = _blocking(collections.alter)
     wait_until_indexed = _blocking(collections.wait_until_indexed)
     optimize = _blocking(collections.optimize)
     within = _blocking(search.within)
@@ -115,8 +116,10 @@ class Client:
     create_collection = _returns_handle(_blocking(collections.create_collection))
     list_collections = _blocking(collections.list_collections)
     drop_collection = _blocking(collections.drop_collection)
+    rename_collection = _blocking(collections.rename_collection)
     set_aliases = _blocking(collections.set_aliases)
     list_aliases = _blocking(collections.list_aliases)
+    server_version = _blocking(collections.server_version)
 
     def collection(self, name: str) -> Collection:
         """A handle on a collection or alias. No call is made."""

@@ -55,7 +55,14 @@ def test_records_keep_their_stored_names():
     settings = {"dim": 1, "metric": "l1", "index": "ivf", "recall": 0.9, "dtype": "float64"}
     settings |= {"scale": ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"]], "shards": 2, "replicas": 3}
     state = {
-        "schema": {"settings": settings, "types": {"id": "int"}, "feature_names": ["x"]},
+        "schema": {
+            "settings": settings,
+            "types": {"id": "int", "size": "int"},
+            "feature_names": ["x"],
+            "declared": True,
+            "tentative": ["size"],
+        },
+        "index_version": 8,
         "position": 4,
         "next_id": 5,
         "changes": 6,
@@ -65,12 +72,18 @@ def test_records_keep_their_stored_names():
     segment = {
         "body": {"vectors": ["v", 1, "a"], "keys": ["k", 2, "b"]},
         "column_files": [["c", 3, "c"]],
-        "columns": {"label": [{"file": 0, "offset": 0}, {"file": 0, "offset": 8}]},
+        "columns": {
+            "label": [
+                {"file": 0, "offset": 0, "column": "old"},
+                {"file": 0, "offset": 8, "column": "label"},
+            ]
+        },
         "live": ["l", 4, "d"],
         "indexing": {
             "kind": "ivf",
             "reason": "why",
             "autotuned": True,
+            "version": 8,
             "indexes": [index],
             "evidence": ["v", 7, "g"],
         },

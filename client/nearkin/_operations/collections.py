@@ -1,7 +1,7 @@
 """Operations on collections as wholes."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +16,9 @@ from nearkin.errors import DeadlineExceeded, InvalidArgument
 from nearkin.results import CollectionInfo
 from nearkin.scale import Scale
 from nearkin.v1 import collections_pb2 as pb
+from nearkin.v1.service_pb2 import GetServerRequest, GetServerResponse
+
+FieldType = Literal["int", "float", "string", "bool", "list", "int_list", "timestamp", "json"]
 
 _SYNONYMS = {"euclidean": "l2", "manhattan": "l1"}
 
@@ -29,6 +32,7 @@ def create_collection(
     index: IndexKind | None = None,
     recall: float | None = None,
     dtype: DTypeLike | None = None,
+    fields: Mapping[str, FieldType] | None = None,
     scale: Scale | None = None,
     shards: int | None = None,
     replicas: int | None = None,
@@ -41,6 +45,8 @@ def create_collection(
         index: ``"auto"`` (the default), ``"flat"``, ``"ivf"``, ``"hnsw"`` or ``"kdtree"``.
         recall: The share of true neighbours that searches must find; 0.95 by default.
         dtype: ``"float32"`` (the default) or ``"float64"``.
+        fields: The type of each metadata field, as in ``{"price": "float"}``. Writes can then
+            name no other field. Without it, each write adds the fields that it names.
         scale: Standardise the features of rows and queries, as ``Scale.fit(X)`` measured them.
         shards: On a cluster, the number of parts that the rows are split into; 1 by default.
         replicas: On a cluster, the number of nodes that serve each part; 1 by default.
@@ -62,7 +68,11 @@ def create_collection(
     wire.write_scale(settings.scale, scale)
     handle = client.collection(name)
     request = pb.CreateCollectionRequest(
-        name=name, settings=settings, exist_ok=exist_ok, request_id=request_id()
+        name=name,
+        settings=settings,
+        fields=None if fields is None else pb.Fields(types=_types("fields", fields)),
+        exist_ok=exist_ok,
+        request_id=request_id(),
     )
     yield Rpc("CreateCollection", request)
     return handle
@@ -82,6 +92,22 @@ def drop_collection(client: Any, name: str) -> Operation[None]:
     """Remove a collection and its data. No alias may point to it."""
     name = text("a collection's name", name)
     yield Rpc("DropCollection", pb.DropCollectionRequest(name=name, request_id=request_id()))
+
+
+def rename_collection(client: Any, name: str, new_name: str) -> Operation[None]:
+    """Give a collection another name. Its aliases follow it, and handles by name do not."""
+    request = pb.RenameCollectionRequest(
+        name=text("a collection's name", name),
+        new_name=text("a collection's name", new_name),
+        request_id=request_id(),
+    )
+    yield Rpc("RenameCollection", request)
+
+
+def server_version(client: Any) -> Operation[str]:
+    """The release of nearkin that the server runs."""
+    response: GetServerResponse = yield Rpc("GetServer", GetServerRequest())
+    return response.version
 
 
 def set_aliases(client: Any, aliases: Mapping[str, str | None]) -> Operation[None]:
@@ -128,6 +154,43 @@ def info(self: Handle) -> Operation[CollectionInfo]:
     )
 
 
+def alter(
+    self: Handle,
+    *,
+    add: Mapping[str, FieldType] | None = None,
+    drop: str | Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    retype: Mapping[str, FieldType] | None = None,
+    recall: float | None = None,
+    index: IndexKind | None = None,
+) -> Operation[None]:
+    """Change fields or search settings. All of it happens at one moment, or none of it does.
+
+    ``drop``, ``rename`` and ``retype`` name fields as they are called before the change.
+
+    Args:
+        add: The type of each new field.
+        drop: Fields to remove, with their values.
+        rename: The new name of each of these fields.
+        retype: The new type of each of these fields, or of ``"label"``. If a value cannot be
+            converted without loss, the error names it.
+        recall: A new target, which holds from the next search.
+        index: Another index. The old one serves until ``wait_until_indexed`` would return.
+    """
+    lone = isinstance(drop, str) or not isinstance(drop, Iterable)
+    request = pb.AlterCollectionRequest(
+        collection=self.name,
+        add=_types("add", add),
+        drop=[text("a field's name", name) for name in ([drop] if lone else drop)],
+        rename={old: text("a field's name", new) for old, new in _by_field("rename", rename)},
+        retype=_types("retype", retype),
+        recall=None if recall is None else number("recall", recall),
+        index=wire.INDEX.number(index),
+        request_id=request_id(),
+    )
+    yield Rpc("AlterCollection", request)
+
+
 def wait_until_indexed(self: Handle, *, timeout: float = 3600) -> Operation[None]:
     """Wait until an index covers the rows written so far, or they are too few to need one.
 
@@ -153,6 +216,16 @@ def pin(name: str) -> Operation[tuple[str, Schema]]:
     """The uid that keeps a split call on one collection, and the schema to check it against."""
     state = yield from _state(name)
     return state.uid, wire.read_schema(state)
+
+
+def _by_field(what: str, mapping: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    if not isinstance(mapping, Mapping | None):
+        raise InvalidArgument(f"{what} must be a dict by field name, not {limits.quoted(mapping)}")
+    return [(text("a field's name", name), value) for name, value in (mapping or {}).items()]
+
+
+def _types(what: str, types: Mapping[str, FieldType] | None) -> dict[str, Any]:
+    return {name: wire.COLUMN_TYPE.number(type) for name, type in _by_field(what, types)}
 
 
 def _state(name: str) -> Operation[pb.CollectionInfo]:

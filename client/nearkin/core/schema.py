@@ -1,4 +1,4 @@
-"""What a collection is: the settings fixed at its creation, and the schema that writes add to."""
+"""What a collection is: its settings, and the schema that writes add to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +12,14 @@ from nearkin.core import limits
 from nearkin.core.columns import (
     ID,
     LABEL,
+    SCALAR_TYPES,
     Column,
     ColumnType,
     cast_column,
     check_cells,
     check_ids,
     join_columns,
+    wider_type,
 )
 from nearkin.core.vectors import STORED_DTYPES, Dtype, Floats, Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
@@ -29,7 +31,7 @@ IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
 
 @dataclass(frozen=True)
 class Settings:
-    """What is fixed when a collection is created. It never changes, so threads may share it."""
+    """How a collection stores and searches vectors. `alter` can replace `index` and `recall`."""
 
     dim: int
     metric: MetricName = "l2"
@@ -103,14 +105,37 @@ def check_field_name(name: str) -> str:
     return limits.check_name("a field's name", name)
 
 
+def with_fields(
+    types: Mapping[str, ColumnType], fields: Mapping[str, ColumnType]
+) -> dict[str, ColumnType]:
+    """The types of a collection's columns, once some new fields are declared."""
+    limits.check("the number of fields", len({*types, *fields} - {ID, LABEL}), limits.FIELDS)
+    for name, type in fields.items():
+        if check_field_name(name) in types:
+            raise InvalidArgument(f"there is a field named {name!r} already")
+        if type == "null":
+            raise InvalidArgument(f"the field {name!r} needs a type")
+    return {**types, **fields}
+
+
+def check_label_type(type: ColumnType) -> None:
+    if type not in SCALAR_TYPES:
+        raise InvalidArgument(f"labels must be numbers, text or booleans, not {type}s")
+
+
 @dataclass(frozen=True)
 class Schema:
     """A collection's settings and columns. A write that adds a column makes a new one."""
 
     settings: Settings
-    #: A column gets its type from the first value written to it.
+    #: A column that was not declared gets its type from the first value written to it.
     types: Mapping[str, ColumnType] = field(default_factory=dict)
     feature_names: tuple[str, ...] = ()
+    #: Whether the fields were declared, so that only `alter` can add one.
+    is_declared: bool = False
+    #: The fields whose values have all come one row at a time. There ``["sale"]`` was read as a
+    #: column of one text, though it may have been meant as a list, so they can still become lists.
+    tentative: frozenset[str] = frozenset()
 
     @property
     def fields(self) -> list[str]:
@@ -139,20 +164,53 @@ class Schema:
         return ids
 
     def admit(self, batch: Batch) -> tuple["Schema", dict[str, Column]]:
-        """Check the columns of a write: the schema after it, and the columns in their types."""
-        types, columns = dict(self.types), {}
+        """Check the columns of a write: the schema after it, and the columns in their types.
+
+        If a column has become wider, the server must still check that its stored values fit.
+        """
+        types, columns, tentative = dict(self.types), {}, self.tentative
         for name, column in batch.check_sizes().columns.items():
             if name == ID:
                 self.ids(column)
-            elif name == LABEL and column.type == "list":
-                raise InvalidArgument("labels must be numbers, text or booleans, not lists")
-            if types.get(name, "null") == "null":
-                types[name] = column.type if column.has_value.any() else "null"
-            what = describe(name)
-            columns[name] = cast_column(check_cells(column, what), types[name], what)
+            elif self.is_declared and name != LABEL and name not in types:
+                raise InvalidArgument(
+                    f"no field is named {limits.quoted(name)}, and the collection was created "
+                    f"with fields=; add it with alter(add=...)"
+                )
+            columns[name] = column = self._fitted(name, column)
+            stored, types[name] = types.get(name, "null"), column.type
+            if name == LABEL:
+                check_label_type(column.type)
+            elif stored == "null" and column.size == 1 and column.type in ("string", "int"):
+                tentative |= {name} - {ID}
+            elif name in tentative and (stored != column.type or len(column.filled) > 1):
+                tentative -= {name}
         names = self.feature_names or (batch.matrix.names if batch.matrix else ())
         for name in () if self.feature_names else names:
             limits.check("the length of a feature's name", len(name), limits.NAME_LENGTH)
-        schema = replace(self, types=types, feature_names=names)
+        if (types, names, tentative) == (self.types, self.feature_names, self.tentative):
+            return self, columns
+        schema = replace(self, types=types, feature_names=names, tentative=tentative)
         limits.check("the number of fields", len(schema.fields), limits.FIELDS)
         return schema, columns
+
+    def may_widen(self, name: str, incoming: ColumnType) -> bool:
+        """Whether a field can take this type, if values come that its own cannot hold.
+
+        Labels never widen, since one stray fraction would turn every class into a number.
+        """
+        wider = wider_type(self.types.get(name, "null"), incoming, name in self.tentative)
+        return wider is not None and name != LABEL
+
+    def _fitted(self, name: str, column: Column) -> Column:
+        """A column of a write, in the type that it will be stored in."""
+        stored, what = self.types.get(name, "null"), describe(name)
+        check_cells(column, what)
+        if stored == "null" and column.has_value.any():
+            return column
+        try:
+            return cast_column(column, stored, what)
+        except InvalidArgument:
+            if self.may_widen(name, column.type):
+                return column
+            raise

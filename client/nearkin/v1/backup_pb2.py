@@ -27,7 +27,7 @@ from nearkin.v1 import data_pb2 as nearkin_dot_v1_dot_data__pb2
 from nearkin.v1 import evaluate_pb2 as nearkin_dot_v1_dot_evaluate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/backup.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x15nearkin/v1/data.proto\x1a\x19nearkin/v1/evaluate.proto\"\x1e\n\rBackupRequest\x12\r\n\x05names\x18\x01 \x03(\t\"o\n\x0e\x42\x61\x63kupResponse\x12,\n\x05state\x18\x01 \x01(\x0b\x32\x1b.nearkin.v1.CollectionStateH\x00\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.nearkin.v1.StampedRowsH\x00\x42\x06\n\x04part\"\xdd\x02\n\x0f\x43ollectionState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12&\n\x08settings\x18\x03 \x01(\x0b\x32\x14.nearkin.v1.Settings\x12\x39\n\x07\x63olumns\x18\x04 \x03(\x0b\x32(.nearkin.v1.CollectionState.ColumnsEntry\x12\x15\n\rfeature_names\x18\x05 \x03(\t\x12\x10\n\x08position\x18\x06 \x01(\x04\x12\x0f\n\x07next_id\x18\x07 \x01(\x03\x12\x38\n\rdefault_votes\x18\x08 \x03(\x0b\x32!.nearkin.v1.SetDefaultVoteRequest\x12\x0c\n\x04rows\x18\t \x01(\x04\x1a\x46\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0e\x32\x16.nearkin.v1.ColumnType:\x02\x38\x01\"s\n\x0bStampedRows\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\"\n\x06stamps\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12 \n\x04\x62orn\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\"\xbc\x01\n\x0eRestoreRequest\x12,\n\x05\x62\x65gin\x18\x01 \x01(\x0b\x32\x1b.nearkin.v1.CollectionStateH\x00\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.nearkin.v1.StampedRowsH\x00\x12*\n\x07publish\x18\x03 \x01(\x0b\x32\x17.nearkin.v1.PublicationH\x00\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x06\n\x04step\"\x82\x01\n\x0bPublication\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x35\n\x07\x61liases\x18\x02 \x03(\x0b\x32$.nearkin.v1.Publication.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1e\n\x0fRestoreResponse\x12\x0b\n\x03uid\x18\x01 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/backup.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x15nearkin/v1/data.proto\x1a\x19nearkin/v1/evaluate.proto\"\x1e\n\rBackupRequest\x12\r\n\x05names\x18\x01 \x03(\t\"o\n\x0e\x42\x61\x63kupResponse\x12,\n\x05state\x18\x01 \x01(\x0b\x32\x1b.nearkin.v1.CollectionStateH\x00\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.nearkin.v1.StampedRowsH\x00\x42\x06\n\x04part\"\x90\x03\n\x0f\x43ollectionState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12&\n\x08settings\x18\x03 \x01(\x0b\x32\x14.nearkin.v1.Settings\x12\x39\n\x07\x63olumns\x18\x04 \x03(\x0b\x32(.nearkin.v1.CollectionState.ColumnsEntry\x12\x15\n\rfeature_names\x18\x05 \x03(\t\x12\x10\n\x08position\x18\x06 \x01(\x04\x12\x0f\n\x07next_id\x18\x07 \x01(\x03\x12\x38\n\rdefault_votes\x18\x08 \x03(\x0b\x32!.nearkin.v1.SetDefaultVoteRequest\x12\x0c\n\x04rows\x18\t \x01(\x04\x12\x17\n\x0f\x66ields_declared\x18\n \x01(\x08\x12\x18\n\x10tentative_fields\x18\x0b \x03(\t\x1a\x46\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0e\x32\x16.nearkin.v1.ColumnType:\x02\x38\x01\"s\n\x0bStampedRows\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\"\n\x06stamps\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12 \n\x04\x62orn\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\"\xbc\x01\n\x0eRestoreRequest\x12,\n\x05\x62\x65gin\x18\x01 \x01(\x0b\x32\x1b.nearkin.v1.CollectionStateH\x00\x12\'\n\x04rows\x18\x02 \x01(\x0b\x32\x17.nearkin.v1.StampedRowsH\x00\x12*\n\x07publish\x18\x03 \x01(\x0b\x32\x17.nearkin.v1.PublicationH\x00\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\x06\n\x04step\"\x82\x01\n\x0bPublication\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x35\n\x07\x61liases\x18\x02 \x03(\x0b\x32$.nearkin.v1.Publication.AliasesEntry\x1a.\n\x0c\x41liasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1e\n\x0fRestoreResponse\x12\x0b\n\x03uid\x18\x01 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,17 +43,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKUPRESPONSE']._serialized_start=151
   _globals['_BACKUPRESPONSE']._serialized_end=262
   _globals['_COLLECTIONSTATE']._serialized_start=265
-  _globals['_COLLECTIONSTATE']._serialized_end=614
-  _globals['_COLLECTIONSTATE_COLUMNSENTRY']._serialized_start=544
-  _globals['_COLLECTIONSTATE_COLUMNSENTRY']._serialized_end=614
-  _globals['_STAMPEDROWS']._serialized_start=616
-  _globals['_STAMPEDROWS']._serialized_end=731
-  _globals['_RESTOREREQUEST']._serialized_start=734
-  _globals['_RESTOREREQUEST']._serialized_end=922
-  _globals['_PUBLICATION']._serialized_start=925
-  _globals['_PUBLICATION']._serialized_end=1055
-  _globals['_PUBLICATION_ALIASESENTRY']._serialized_start=1009
-  _globals['_PUBLICATION_ALIASESENTRY']._serialized_end=1055
-  _globals['_RESTORERESPONSE']._serialized_start=1057
-  _globals['_RESTORERESPONSE']._serialized_end=1087
+  _globals['_COLLECTIONSTATE']._serialized_end=665
+  _globals['_COLLECTIONSTATE_COLUMNSENTRY']._serialized_start=595
+  _globals['_COLLECTIONSTATE_COLUMNSENTRY']._serialized_end=665
+  _globals['_STAMPEDROWS']._serialized_start=667
+  _globals['_STAMPEDROWS']._serialized_end=782
+  _globals['_RESTOREREQUEST']._serialized_start=785
+  _globals['_RESTOREREQUEST']._serialized_end=973
+  _globals['_PUBLICATION']._serialized_start=976
+  _globals['_PUBLICATION']._serialized_end=1106
+  _globals['_PUBLICATION_ALIASESENTRY']._serialized_start=1060
+  _globals['_PUBLICATION_ALIASESENTRY']._serialized_end=1106
+  _globals['_RESTORERESPONSE']._serialized_start=1108
+  _globals['_RESTORERESPONSE']._serialized_end=1138
 # @@protoc_insertion_point(module_scope)

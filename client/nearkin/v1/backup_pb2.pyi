@@ -100,6 +100,8 @@ class CollectionState(google.protobuf.message.Message):
     NEXT_ID_FIELD_NUMBER: builtins.int
     DEFAULT_VOTES_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
+    FIELDS_DECLARED_FIELD_NUMBER: builtins.int
+    TENTATIVE_FIELDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     position: builtins.int
@@ -108,6 +110,8 @@ class CollectionState(google.protobuf.message.Message):
     """Where Add starts to look for unused ids."""
     rows: builtins.int
     """The number of its rows."""
+    fields_declared: builtins.bool
+    """Whether its fields were declared, so that a write cannot add one."""
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The aliases that point to it."""
@@ -128,6 +132,10 @@ class CollectionState(google.protobuf.message.Message):
     def default_votes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nearkin.v1.evaluate_pb2.SetDefaultVoteRequest]:
         """Its stored default votes. Only their task, target and choice are set."""
 
+    @property
+    def tentative_fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in CollectionInfo."""
+
     def __init__(
         self,
         *,
@@ -140,9 +148,11 @@ class CollectionState(google.protobuf.message.Message):
         next_id: builtins.int = ...,
         default_votes: collections.abc.Iterable[nearkin.v1.evaluate_pb2.SetDefaultVoteRequest] | None = ...,
         rows: builtins.int = ...,
+        fields_declared: builtins.bool = ...,
+        tentative_fields: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "columns", b"columns", "default_votes", b"default_votes", "feature_names", b"feature_names", "name", b"name", "next_id", b"next_id", "position", b"position", "rows", b"rows", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "columns", b"columns", "default_votes", b"default_votes", "feature_names", b"feature_names", "fields_declared", b"fields_declared", "name", b"name", "next_id", b"next_id", "position", b"position", "rows", b"rows", "settings", b"settings", "tentative_fields", b"tentative_fields"]) -> None: ...
 
 Global___CollectionState: typing_extensions.TypeAlias = CollectionState
 

@@ -94,7 +94,7 @@ Global___IndexKind: typing_extensions.TypeAlias = IndexKind
 
 @typing.final
 class Settings(google.protobuf.message.Message):
-    """What is fixed when a collection is created."""
+    """How a collection stores and searches vectors. Only `index` and `recall` can be altered."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -218,6 +218,8 @@ class CollectionInfo(google.protobuf.message.Message):
     BACKGROUND_ERROR_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     RECALL_KIND_FIELD_NUMBER: builtins.int
+    FIELDS_DECLARED_FIELD_NUMBER: builtins.int
+    TENTATIVE_FIELDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name."""
     uid: builtins.str
@@ -246,6 +248,8 @@ class CollectionInfo(google.protobuf.message.Message):
     """Why background work last failed, until it succeeds again."""
     recall_kind: builtins.str
     """The kind of query that `measured_recall` is of, such as "recommend, k=13"."""
+    fields_declared: builtins.bool
+    """Whether its fields were declared, so that a write cannot add one."""
     @property
     def settings(self) -> Global___Settings:
         """Its settings, with the defaults filled in."""
@@ -261,6 +265,12 @@ class CollectionInfo(google.protobuf.message.Message):
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The aliases that point to it."""
+
+    @property
+    def tentative_fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The text or integer fields that have only been written one row at a time. Such a field
+        becomes a field of lists if a write brings one.
+        """
 
     def __init__(
         self,
@@ -282,11 +292,49 @@ class CollectionInfo(google.protobuf.message.Message):
         background_error: builtins.str = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         recall_kind: builtins.str = ...,
+        fields_declared: builtins.bool = ...,
+        tentative_fields: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "background_error", b"background_error", "bytes", b"bytes", "columns", b"columns", "feature_names", b"feature_names", "index", b"index", "index_reason", b"index_reason", "measured_recall", b"measured_recall", "name", b"name", "recall_is_live", b"recall_is_live", "recall_kind", b"recall_kind", "recall_sample", b"recall_sample", "rows", b"rows", "segments", b"segments", "settings", b"settings", "uid", b"uid", "unindexed_rows", b"unindexed_rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "background_error", b"background_error", "bytes", b"bytes", "columns", b"columns", "feature_names", b"feature_names", "fields_declared", b"fields_declared", "index", b"index", "index_reason", b"index_reason", "measured_recall", b"measured_recall", "name", b"name", "recall_is_live", b"recall_is_live", "recall_kind", b"recall_kind", "recall_sample", b"recall_sample", "rows", b"rows", "segments", b"segments", "settings", b"settings", "tentative_fields", b"tentative_fields", "uid", b"uid", "unindexed_rows", b"unindexed_rows"]) -> None: ...
 
 Global___CollectionInfo: typing_extensions.TypeAlias = CollectionInfo
+
+@typing.final
+class Fields(google.protobuf.message.Message):
+    """The metadata fields of a new collection."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TypesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: nearkin.v1.data_pb2.ColumnType.ValueType
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: nearkin.v1.data_pb2.ColumnType.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TYPES_FIELD_NUMBER: builtins.int
+    @property
+    def types(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType]:
+        """The type of each, by name."""
+
+    def __init__(
+        self,
+        *,
+        types: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["types", b"types"]) -> None: ...
+
+Global___Fields: typing_extensions.TypeAlias = Fields
 
 @typing.final
 class CreateCollectionRequest(google.protobuf.message.Message):
@@ -298,6 +346,7 @@ class CreateCollectionRequest(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     EXIST_OK_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """From 1 to 255 printable characters, not starting with "@"."""
     exist_ok: builtins.bool
@@ -308,6 +357,10 @@ class CreateCollectionRequest(google.protobuf.message.Message):
     def settings(self) -> Global___Settings:
         """Its settings."""
 
+    @property
+    def fields(self) -> Global___Fields:
+        """If set, writes may name only these fields, and those that AlterCollection adds."""
+
     def __init__(
         self,
         *,
@@ -315,9 +368,10 @@ class CreateCollectionRequest(google.protobuf.message.Message):
         settings: Global___Settings | None = ...,
         exist_ok: builtins.bool = ...,
         request_id: builtins.str = ...,
+        fields: Global___Fields | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exist_ok", b"exist_ok", "name", b"name", "request_id", b"request_id", "settings", b"settings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fields", b"fields", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exist_ok", b"exist_ok", "fields", b"fields", "name", b"name", "request_id", b"request_id", "settings", b"settings"]) -> None: ...
 
 Global___CreateCollectionRequest: typing_extensions.TypeAlias = CreateCollectionRequest
 
@@ -490,6 +544,162 @@ class DropCollectionResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___DropCollectionResponse: typing_extensions.TypeAlias = DropCollectionResponse
+
+@typing.final
+class AlterCollectionRequest(google.protobuf.message.Message):
+    """Asks to change a collection's fields or search settings, all at one moment.
+    `drop`, `rename` and `retype` name fields as they are called before the change.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AddEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: nearkin.v1.data_pb2.ColumnType.ValueType
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: nearkin.v1.data_pb2.ColumnType.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class RenameEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class RetypeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: nearkin.v1.data_pb2.ColumnType.ValueType
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: nearkin.v1.data_pb2.ColumnType.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    COLLECTION_FIELD_NUMBER: builtins.int
+    ADD_FIELD_NUMBER: builtins.int
+    DROP_FIELD_NUMBER: builtins.int
+    RENAME_FIELD_NUMBER: builtins.int
+    RETYPE_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    collection: builtins.str
+    """A name, alias or uid."""
+    recall: builtins.float
+    """A new recall target."""
+    index: Global___IndexKind.ValueType
+    """Another index. The old one serves until the new one is built."""
+    request_id: builtins.str
+    """Makes a retry safe: a repeat is answered as the first call was, and changes nothing."""
+    @property
+    def add(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType]:
+        """New fields, without a value in any row."""
+
+    @property
+    def drop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Fields to remove, with their values."""
+
+    @property
+    def rename(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The new name of each of these fields."""
+
+    @property
+    def retype(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType]:
+        """The new type of each of these fields, or of "label". Every value must convert."""
+
+    def __init__(
+        self,
+        *,
+        collection: builtins.str = ...,
+        add: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType] | None = ...,
+        drop: collections.abc.Iterable[builtins.str] | None = ...,
+        rename: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        retype: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.ColumnType.ValueType] | None = ...,
+        recall: builtins.float | None = ...,
+        index: Global___IndexKind.ValueType = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "recall", b"recall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "add", b"add", "collection", b"collection", "drop", b"drop", "index", b"index", "recall", b"recall", "rename", b"rename", "request_id", b"request_id", "retype", b"retype"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
+
+Global___AlterCollectionRequest: typing_extensions.TypeAlias = AlterCollectionRequest
+
+@typing.final
+class AlterCollectionResponse(google.protobuf.message.Message):
+    """The change is on disk, and the next read sees it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___AlterCollectionResponse: typing_extensions.TypeAlias = AlterCollectionResponse
+
+@typing.final
+class RenameCollectionRequest(google.protobuf.message.Message):
+    """Asks to give a collection another name. It keeps its uid and its aliases."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    NEW_NAME_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name."""
+    new_name: builtins.str
+    """A name that no collection or alias has."""
+    request_id: builtins.str
+    """Makes a retry safe: a repeat is answered as the first call was, and changes nothing."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        new_name: builtins.str = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "new_name", b"new_name", "request_id", b"request_id"]) -> None: ...
+
+Global___RenameCollectionRequest: typing_extensions.TypeAlias = RenameCollectionRequest
+
+@typing.final
+class RenameCollectionResponse(google.protobuf.message.Message):
+    """The collection has its new name."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___RenameCollectionResponse: typing_extensions.TypeAlias = RenameCollectionResponse
 
 @typing.final
 class SetAliasesRequest(google.protobuf.message.Message):

@@ -19,6 +19,36 @@ else:
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class GetServerRequest(google.protobuf.message.Message):
+    """Asks what the server is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___GetServerRequest: typing_extensions.TypeAlias = GetServerRequest
+
+@typing.final
+class GetServerResponse(google.protobuf.message.Message):
+    """What the server is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """Its release of nearkin, such as "0.2.0"."""
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["version", b"version"]) -> None: ...
+
+Global___GetServerResponse: typing_extensions.TypeAlias = GetServerResponse
+
+@typing.final
 class Call(google.protobuf.message.Message):
     """One call inside an exchange."""
 

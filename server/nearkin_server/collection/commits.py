@@ -135,7 +135,7 @@ class Commit:
             if entry:
                 self._entries.append(entry)
                 self._state, rows = entry.state, rows + entry.batch.size
-                if attempt is attempts[-1] or rows > _MOST_ROWS:
+                if attempt is attempts[-1] or rows > _MOST_ROWS or entry.action == "alter":
                     return
                 written.update(entry.batch.columns[ID].values.tolist())
 
@@ -175,5 +175,5 @@ def _shape(entry: Entry) -> tuple[Any, ...]:
 
 
 def _joined(run: Sequence[Entry], position: int) -> Entry:
-    batch = last_of_each(Batch.join([entry.batch for entry in run]))
-    return Entry(run[0].action, batch, replace(run[-1].state, position=position))
+    batch, last = last_of_each(Batch.join([entry.batch for entry in run])), run[-1]
+    return last._replace(batch=batch, state=replace(last.state, position=position), points=None)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nearkin.core import limits
-from nearkin.core.schema import Schema, Settings
+from nearkin.core.columns import ColumnType, wider_type
+from nearkin.core.schema import Schema, Settings, with_fields
 from nearkin.errors import (
     AlreadyExists,
     InvalidArgument,
@@ -71,16 +72,30 @@ class Engine(ABC):
             return self.resolve(*references)
 
     def create(
-        self, name: str, stated: Mapping[str, Any], exist_ok: bool, request: Request | None
+        self,
+        name: str,
+        stated: Mapping[str, Any],
+        fields: Mapping[str, ColumnType] | None,
+        exist_ok: bool,
+        request: Request | None,
     ) -> str:
-        """Create a collection with the stated settings, and return its uid."""
+        """Create a collection with the stated settings and any declared fields. Returns its uid."""
         naming.check_name("a collection's name", name)
         settings = Settings(**stated)
-        state = CollectionState(Schema(settings, feature_names=self._check_settings(settings)))
+        features = self._check_settings(settings)
+        state = CollectionState(
+            Schema(settings, with_fields({}, fields or {}), features, fields is not None)
+        )
         uid: str = self._change(naming.Create(name, state, exist_ok), request)
-        actual = self.collection(uid).reader().state.schema.settings
+        actual = self.collection(uid).reader().state.schema
+        for field, type in (fields or {}).items():
+            has = actual.types.get(field, "null")
+            if has != type and not wider_type(type, has, tentative=False):
+                raise AlreadyExists(
+                    f"collection {name!r} exists, without a {type} field {field!r}; use alter"
+                )
         for setting, value in stated.items():
-            if (stored := getattr(actual, setting)) != value:
+            if (stored := getattr(actual.settings, setting)) != value:
                 raise AlreadyExists(
                     f"collection {name!r} exists with {setting}={limits.quoted(stored)}, "
                     f"not {limits.quoted(value)}"
@@ -89,6 +104,11 @@ class Engine(ABC):
 
     def drop(self, name: str, request: Request | None) -> None:
         self._change(naming.Drop(name), request)
+
+    def rename(self, name: str, new_name: str, request: Request | None) -> None:
+        for own in name, new_name:
+            naming.check_name("a collection's name", own)
+        self._change(naming.Rename(name, new_name), request)
 
     def set_aliases(
         self, aliases: Mapping[str, str], remove: Sequence[str], request: Request | None

@@ -73,6 +73,25 @@ class Drop:
 
 
 @dataclass
+class Rename:
+    """Gives a collection another name. Its aliases go on pointing to it."""
+
+    name: str
+    new_name: str
+
+    def apply(self, names: Names) -> Edit:
+        name, new_name = self.name, self.new_name
+        if name in names.aliases:
+            raise FailedPrecondition(f"{name!r} is an alias, of {names.aliases[name]!r}")
+        uid = names.uid(name)
+        if new_name in names.uids or new_name in names.aliases:
+            raise AlreadyExists(f"{new_name!r} exists, and renaming replaces nothing")
+        aliases = {**names.aliases, **dict.fromkeys(names.aliases_of(name), new_name)}
+        uids = {**_without(names, name).uids, new_name: uid}
+        return Edit(replace(names, uids=uids, aliases=aliases))
+
+
+@dataclass
 class SetAliases:
     """Removes some aliases, and points others at collections."""
 

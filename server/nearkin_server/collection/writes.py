@@ -5,20 +5,23 @@ shard's reader applies and publishes it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, Column, nulls
+from nearkin.core.columns import ID, CellRefused, Column, ColumnType, convert_column, nulls
 from nearkin.core.expressions import Filter
-from nearkin.core.schema import Batch, Schema
+from nearkin.core.limits import quoted
+from nearkin.core.schema import Batch, describe
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin_server.collection.vote_options import Task, with_default_vote
 from nearkin_server.segment.columns import index_in
+from nearkin_server.segment.retyping import CONVERTED_ROWS
+from nearkin_server.segment.sizes import bytes_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 from nearkin_server.storage.entries import Action, CollectionState, DefaultVote, Entry
@@ -53,17 +56,23 @@ class Upsert(Write):
     """Writes rows under their ids. Its reply is their number."""
 
     batch: Batch
+    #: Whether a row that exists loses the cells that the batch does not name.
+    replace: bool = False
 
     def __post_init__(self) -> None:
         if ID not in self.batch.columns or not self.batch.matrix:
             raise InvalidArgument("upsert needs ids and vectors")
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
-        entry = _put(self.batch, state)
+        entry = _put(self.batch, state, reader)
+        if entry and self.replace:
+            cleared = dict.fromkeys(state.schema.types, nulls(entry.batch.size))
+            rows = entry.batch._replace(columns={**cleared, **entry.batch.columns})
+            entry = entry._replace(batch=rows)
         return Checked(entry, entry.batch.size if entry else 0)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
-        return False
+        return _may_widen(self.batch, state)
 
 
 @dataclass
@@ -89,11 +98,11 @@ class Add(Write):
         ):
             first += int(np.flatnonzero(taken)[-1]) + 1
         columns = {ID: self.ids_from(first), **self.batch.columns}
-        entry = _put(Batch(columns, self.batch.matrix), state, first + self.batch.size)
+        entry = _put(Batch(columns, self.batch.matrix), state, reader, first + self.batch.size)
         return Checked(entry, first)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
-        return self._may_be_taken(state.next_id)
+        return self._may_be_taken(state.next_id) or _may_widen(self.batch, state)
 
     def _may_be_taken(self, first: int) -> bool:
         return first + self.batch.size > _FOLLOWED_IDS
@@ -114,12 +123,41 @@ class Update(Write):
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
         limits.check("the number of rows", self.batch.size, limits.ROWS)
-        schema, columns = state.schema.admit(self.batch)
+        state, columns = _admit(self.batch, state, reader)
         exists, _ = fetch(reader, columns[ID], [], self.skips_missing)
-        return _change("update", last_of_each(Batch(columns).take(exists)), state, schema)
+        return _change("update", last_of_each(Batch(columns).take(exists)), state)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
-        return _names_any(self.batch.columns[ID], ids)
+        return _names_any(self.batch.columns[ID], ids) or _may_widen(self.batch, state)
+
+
+@dataclass
+class UpdateWhere(Write):
+    """Gives the same cells to every row that matches a filter. Its reply is their number."""
+
+    where: Filter
+    #: Each has one cell.
+    cells: Mapping[str, Column]
+
+    def __post_init__(self) -> None:
+        if not self.cells:
+            raise InvalidArgument("update needs labels or metadata; to clear a cell, pass None")
+        if ID in self.cells or any(column.size != 1 for column in self.cells.values()):
+            raise InvalidArgument("update by a filter takes no ids, and one value for each field")
+
+    def check(self, state: CollectionState, reader: Reader) -> Checked:
+        ids = _matching_ids(reader, self.where)
+        # Each row's cells are logged, so one long text can come to a great deal.
+        size = ids.size * bytes_in(self.cells)
+        limits.check("the number of bytes that the update writes", size, limits.REPLY_BYTES)
+        if not ids.size:
+            return Checked(None, 0)
+        state, cells = _admit(Batch({ID: ids.take(slice(1)), **self.cells}), state, reader)
+        repeated = Batch(cells).take(np.zeros(ids.size, np.int64)).columns
+        return _change("update", Batch({**repeated, ID: ids}), state)
+
+    def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
+        return True
 
 
 @dataclass
@@ -136,12 +174,11 @@ class Delete(Write):
     def check(self, state: CollectionState, reader: Reader) -> Checked:
         doomed = None if self.ids is None else state.schema.ids(self.ids)
         if self.where is not None:
-            params = SearchParams(self.where)
-            matches = reader.scan(CREATED_SEQ, -1, reader.count(params), params, [ID]).columns[ID]
+            matches = _matching_ids(reader, self.where)
             doomed = matches if doomed is None else matches.take(index_in(matches, doomed) >= 0)
         assert doomed is not None
         rows = last_of_each(fetch(reader, doomed, [ID], skip=True)[1])
-        return _change("delete", rows, state, state.schema)
+        return _change("delete", rows, state)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return self.ids is None or self.where is not None or _names_any(self.ids, ids)
@@ -173,11 +210,14 @@ class Restore(Write):
         ):
             raise InvalidArgument("the stamps of the restored rows are out of order")
         order = last.argsort()
-        entry = _put(self.batch.take(order), state)
+        entry = _put(self.batch.take(order), state, reader)
         if entry is None or entry.batch.size < self.batch.size:
             raise InvalidArgument("an id comes twice among the restored rows")
         columns = {**entry.batch.columns, **Batch(numbers).take(order).columns}
-        return Checked(entry._replace(batch=Batch(columns, entry.batch.matrix)), True)
+        # How the rows of a backup are grouped says nothing about how they were first written.
+        schema = replace(entry.state.schema, tentative=state.schema.tentative)
+        after = replace(entry.state, schema=schema)
+        return Checked(Entry("put", Batch(columns, entry.batch.matrix), after, entry.points), True)
 
     def reads_any(self, state: CollectionState, ids: Set[Any]) -> bool:
         return True
@@ -214,12 +254,60 @@ def _names_any(column: Column, ids: Set[Any]) -> bool:
     return column.type in ("int", "string") and not ids.isdisjoint(column.values.tolist())
 
 
-def _put(batch: Batch, state: CollectionState, least_next_id: int = 0) -> Entry | None:
+def _matching_ids(reader: Reader, where: Filter) -> Column:
+    params = SearchParams(where)
+    return reader.scan(CREATED_SEQ, -1, reader.count(params), params, [ID]).columns[ID]
+
+
+def _may_widen(batch: Batch, state: CollectionState) -> bool:
+    return any(state.schema.may_widen(name, own.type) for name, own in batch.columns.items())
+
+
+def _admit(
+    batch: Batch, state: CollectionState, reader: Reader
+) -> tuple[CollectionState, dict[str, Column]]:
+    """As `Schema.admit`, but it also sees that each column which widens keeps its values."""
+    schema, columns = state.schema.admit(batch)
+    if schema is state.schema:
+        return state, columns
+    widened = [
+        name
+        for name, type in state.schema.types.items()
+        if type not in ("null", schema.types[name])
+    ]
+    for name in widened:
+        check_retype(reader, name, schema.types[name])
+    changes = state.changes + (reader.count(SearchParams()) if widened else 0)
+    return replace(state, schema=schema, changes=changes), columns
+
+
+def check_retype(reader: Reader, name: str, type: ColumnType) -> None:
+    """Refuse a new type for a column unless every stored value can be converted."""
+    params, after = SearchParams(having=name), -1
+    while True:
+        page = reader.scan(CREATED_SEQ, after, CONVERTED_ROWS, params, [name]).columns
+        cells, created = page[name], page[CREATED_SEQ].values
+        if not cells.size:
+            return
+        try:
+            convert_column(cells, type, name)
+        except CellRefused as error:
+            row = reader.scan(CREATED_SEQ, int(created[error.row]) - 1, 1, params, [ID])
+            raise InvalidArgument(
+                f"{describe(name)} cannot change from {cells.type} to {type} values: the row with "
+                f"id {quoted(row.columns[ID].values.item())} has {quoted(error.value)}"
+            ) from None
+        after = int(created[-1])
+
+
+def _put(
+    batch: Batch, state: CollectionState, reader: Reader, least_next_id: int = 0
+) -> Entry | None:
     """Check rows that have ids and vectors, and make the entry that writes them."""
     assert batch.matrix
     limits.check("the number of rows", batch.size, limits.ROWS)
     points = state.schema.points(batch.matrix, "vectors")
-    schema, columns = state.schema.admit(batch)
+    state, columns = _admit(batch, state, reader)
     rows = last_of_each(Batch(columns, Matrix(points.vectors)))
     if not rows.size:
         return None
@@ -229,13 +317,11 @@ def _put(batch: Batch, state: CollectionState, least_next_id: int = 0) -> Entry 
         if highest >= _FOLLOWED_IDS:
             highest = int(ids.values.max(initial=-1, where=ids.values < _FOLLOWED_IDS))
         next_id = max(next_id, highest + 1)
-    changes = state.changes + rows.size
-    after = CollectionState(schema, state.position + 1, next_id, changes, state.votes)
+    after = state.after(rows.size, next_id)
     return Entry("put", rows, after, points if rows.size == batch.size else None)
 
 
-def _change(action: Action, rows: Batch, state: CollectionState, schema: Schema) -> Checked:
+def _change(action: Action, rows: Batch, state: CollectionState) -> Checked:
     """An update or a delete of rows that exist."""
-    changes = state.changes + rows.size
-    after = CollectionState(schema, state.position + 1, state.next_id, changes, state.votes)
+    after = state.after(rows.size, state.next_id)
     return Checked(Entry(action, rows, after) if rows.size else None, rows.size)

@@ -32,8 +32,12 @@ class ColumnFiles:
     def save(self, columns: Mapping[str, StoredColumn], name: str) -> dict[str, list[Location]]:
         """Store the columns of one segment. `name` is for the new file, if one is needed."""
         layers = [(field, layer) for field, column in columns.items() for layer in column.layers]
-        if any(layer not in self._locations for _, layer in layers):
-            kept = self._worth_keeping([layer for _, layer in layers])
+        used = Counter[File | None]()
+        for _, layer in layers:
+            used[self._file_of(layer)] += layer.nbytes
+        # A dropped field can leave a large file mostly unused, though no layer is new.
+        if any(not file or file.size > 2 * size + _SMALL_FILE_BYTES for file, size in used.items()):
+            kept = _worth_keeping(used)
             self._write(name, [pair for pair in layers if self._file_of(pair[1]) not in kept])
         return {
             field: [self._locations[layer] for layer in column.layers]
@@ -87,22 +91,6 @@ class ColumnFiles:
         location = self._locations.get(layer)
         return location.file if location else None
 
-    def _worth_keeping(self, layers: Sequence[Layer]) -> set[File]:
-        """The files whose layers stay in place. A file is given up if it is mostly outdated, or
-        if moving what it holds at most doubles the write, so that a segment has few files."""
-        used = Counter[File | None]()
-        for layer in layers:
-            used[self._file_of(layer)] += layer.nbytes
-        writing, kept = used[None], set()
-        for file, size in reversed(used.most_common()):
-            if file is None:
-                continue
-            if size <= max(writing, _SMALL_FILE_BYTES) or 2 * size < file.size:
-                writing += size
-            else:
-                kept.add(file)
-        return kept
-
     def _write(self, name: str, layers: Sequence[tuple[str, Layer]]) -> None:
         offsets = [0]
 
@@ -120,6 +108,23 @@ class ColumnFiles:
             written[layer] = Location(file, offset, field)
             layer.move_to(_read_layer(content, written[layer]))
         self._locations = self._locations | written  # other threads read the old dictionary
+
+
+def _worth_keeping(used: Counter[File | None]) -> set[File]:
+    """The files whose layers stay in place, given the bytes that are in use in each.
+
+    A file is given up if it is mostly outdated, or if moving what it holds at most doubles the
+    write, so that a segment has few files.
+    """
+    writing, kept = used[None], set()
+    for file, size in reversed(used.most_common()):
+        if file is None:
+            continue
+        if size <= max(writing, _SMALL_FILE_BYTES) or 2 * size < file.size:
+            writing += size
+        else:
+            kept.add(file)
+    return kept
 
 
 def _read_layer(content: Any, location: Location) -> Layer:

@@ -63,14 +63,13 @@ class Merge:
     def segment(self, data: SegmentData, current: Sequence[Segment]) -> Segment:
         """The merged segment, with every change that its sources have in `current`."""
         latest = {segment.data: segment for segment in current}
-        versions, live = [], []
+        tables, live = [], []
         for source in self.sources:
             version = latest.get(source.data)  # one without live rows has been dropped
-            versions.append(version or source)
+            tables.append(version.columns if version else {})
             mask = version.live.mask if version else None
             live.append(np.full(source.data.size, bool(version)) if mask is None else mask)
-        columns = self._columns([version.columns for version in versions])
-        return Segment.of(data, columns, LiveRows(self.size, self._ordered(live)))
+        return Segment.of(data, self._columns(tables), LiveRows(self.size, self._ordered(live)))
 
     def _stacked(self, arrays: Sequence[Any]) -> Any:
         return np.concatenate([array[rows] for array, rows in zip(arrays, self._rows, strict=True)])

@@ -26,7 +26,9 @@ from nearkin.v1.collections_pb2 import DropCollectionRequest
 from nearkin_server.storage.files import replacing
 
 _MAGIC = b"nearkin backup "
-_FIRST_LINE = _MAGIC + b"1\n"
+_FIRST_LINE = _MAGIC + b"2\n"
+# Format 2 only adds to the messages, which an older release would silently leave out.
+_READABLE = (_MAGIC + b"1\n", _FIRST_LINE)
 # Protobuf can encode no more. Updates can make one row larger than any request.
 _PART_BYTES = 2 << 30
 _FRAME = struct.Struct("<IQ")
@@ -61,7 +63,7 @@ def write(path: Path, parts: Iterable[pb.BackupResponse]) -> None:
 def read(path: Path) -> Iterator[pb.BackupResponse]:
     digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        if (line := file.readline(64)) != _FIRST_LINE:
+        if (line := file.readline(64)) not in _READABLE:
             if line.startswith(_MAGIC):
                 raise FailedPrecondition(f"{path} is a backup of a newer format; upgrade nearkin")
             raise InvalidArgument(f"{path} is not a nearkin backup")

@@ -124,10 +124,13 @@ def explained(method: str, error: BaseException) -> NearkinError:
 
 
 _TABLE = [
+    Method("GetServer", collections.get_server, "status"),
     Method("CreateCollection", collections.create_collection, "write", writes=True),
     Method("GetCollection", collections.get_collection, "status"),
     Method("ListCollections", collections.list_collections, "status"),
     Method("DropCollection", collections.drop_collection, "write", writes=True),
+    Method("AlterCollection", collections.alter_collection, "write", writes=True),
+    Method("RenameCollection", collections.rename_collection, "write", writes=True),
     Method("SetAliases", collections.set_aliases, "write", writes=True),
     Method("WaitUntilIndexed", collections.wait_until_indexed, "wait", waits=True),
     Method("Optimize", collections.optimize, "wait", writes=True, waits=True),

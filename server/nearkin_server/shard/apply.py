@@ -1,6 +1,7 @@
 """Applying a log entry to a snapshot, live or in replay. It is checked, so this cannot fail."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from nearkin.core.columns import ID, Column, concatenate, nulls
 from nearkin.core.schema import Batch, MetricName, Points
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.retyping import retyped
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.segment.sizes import bytes_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
@@ -43,6 +45,8 @@ def numbered(entry: Entry) -> Batch:
 
 def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> Snapshot:
     """The snapshot after an entry. Small writes join the tail, unless a merge has claimed it."""
+    if entry.moves or entry.state.schema.types != snapshot.state.schema.types:
+        snapshot = _with_new_types(snapshot, entry)
     batch = numbered(entry)
     found, places = snapshot.locate(batch.columns[ID])
     segments = list(snapshot.segments)
@@ -63,6 +67,21 @@ def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> 
         columns = {name: column for name, column in columns.items() if column.type != "null"}
         points = entry.points or schema.points(batch.matrix, "vectors")
         _add(segments, points, columns, schema.settings.metric, claimed)
+    return Snapshot(entry.state, segments)
+
+
+def _with_new_types(snapshot: Snapshot, entry: Entry) -> Snapshot:
+    """The same rows, with their columns named and typed as the entry's schema has them."""
+    types, moves = entry.state.schema.types, entry.moves or {}
+    segments = []
+    for segment in snapshot.segments:
+        columns = {
+            new_name: retyped(column, types[new_name], segment.live.mask)
+            for name, column in segment.columns.items()
+            if (new_name := moves.get(name, name))
+        }
+        is_same = columns == segment.columns
+        segments.append(segment if is_same else replace(segment, columns=columns))
     return Snapshot(entry.state, segments)
 
 

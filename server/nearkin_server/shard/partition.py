@@ -24,6 +24,5 @@ def own_part(entry: Entry, shard: int) -> Entry:
     if shards == 1:
         return entry
     batch = numbered(entry)  # A row's sequence number tells its place in the whole entry.
-    return Entry(
-        entry.action, batch.take(shard_of(batch.columns[ID], shards) == shard), entry.state
-    )
+    own = shard_of(batch.columns[ID], shards) == shard
+    return entry._replace(batch=batch.take(own), points=None)

@@ -3,7 +3,7 @@
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from nearkin.scale import Scale
 from nearkin_server.lazy import cached_property
 from nearkin_server.storage import arrow
 
-Action = Literal["put", "update", "delete"]
+Action = Literal["put", "update", "delete", "alter"]
 
 _VECTORS = ""  # No field can have this name.
 # Up to this many rows, making an Arrow stream takes longer than all the rest of their encoding.
@@ -43,6 +43,13 @@ class CollectionState:
     changes: int = 0
     #: By task and target, as in "classify label".
     votes: Mapping[str, DefaultVote] = field(default_factory=dict)
+    #: How often `index` or `recall` has been altered. An index of an earlier version is rebuilt.
+    index_version: int = 0
+
+    def after(self, rows: int, next_id: int) -> "CollectionState":
+        """The state after one more write, which names so many rows."""
+        position, changes = self.position + 1, self.changes + rows
+        return replace(self, position=position, next_id=next_id, changes=changes)
 
     @cached_property
     def encoded(self) -> bytes:
@@ -57,21 +64,27 @@ class CollectionState:
                 "settings": _settings_to_json(schema.settings),
                 "types": dict(schema.types),
                 "feature_names": list(schema.feature_names),
+                "declared": schema.is_declared,
+                "tentative": sorted(schema.tentative),
             },
             "position": self.position,
             "next_id": self.next_id,
             "changes": self.changes,
             "votes": {key: [own.k, own.vote, own.temperature] for key, own in self.votes.items()},
+            "index_version": self.index_version,
         }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "CollectionState":
+        """A name that may be missing is one that format 1 did not have."""
         schema = saved["schema"]
         return cls(
             schema=Schema(
                 settings=_settings_from_json(schema["settings"]),
                 types=schema["types"],
                 feature_names=tuple(schema["feature_names"]),
+                is_declared=schema.get("declared", False),
+                tentative=frozenset(schema.get("tentative", ())),
             ),
             position=saved["position"],
             next_id=saved["next_id"],
@@ -80,6 +93,7 @@ class CollectionState:
                 key: DefaultVote(k=k, vote=vote, temperature=temperature)
                 for key, (k, vote, temperature) in saved["votes"].items()
             },
+            index_version=saved.get("index_version", 0),
         )
 
 
@@ -131,18 +145,17 @@ class Entry(NamedTuple):
     state: CollectionState
     #: The vectors as the check has measured them, which spares doing so again. It is not stored.
     points: Points | None = None
+    #: For "alter", which has no rows: the new name of a field, or None if it is dropped.
+    moves: Mapping[str, str | None] | None = None
 
     def encode(self) -> Any:
         """An Arrow stream; or, for a few rows, two lines of JSON and then the raw vectors."""
         batch = self.batch
         if batch.size <= _FEW_ROWS:
-            cells = {
-                name: (own.type, own.to_array().tolist()) for name, own in batch.columns.items()
-            }
+            cells = {name: (own.type, own.raw_cells()) for name, own in batch.columns.items()}
             vectors = batch.matrix.values.tobytes() if batch.matrix else b""
-            return b"\n".join(
-                [self.state.encoded, json.dumps([self.action, cells]).encode(), vectors]
-            )
+            change = json.dumps([self.action, cells, self.moves]).encode()
+            return b"\n".join([self.state.encoded, change, vectors])
         arrays = {name: arrow.to_arrow(column) for name, column in batch.columns.items()}
         if batch.matrix:
             values = batch.matrix.values
@@ -151,10 +164,11 @@ class Entry(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Entry":
-        matrix = None
+        matrix = moves = None
         if data.startswith(b"{"):  # No Arrow stream does.
             saved, rows, raw = data.split(b"\n", 2)
-            state, (action, cells) = CollectionState.from_json(json.loads(saved)), json.loads(rows)
+            state = CollectionState.from_json(json.loads(saved))
+            action, cells, moves = json.loads(rows)
             arrays = {
                 name: pa.array(own, arrow.ARROW_TYPES[type]) for name, (type, own) in cells.items()
             }
@@ -168,4 +182,4 @@ class Entry(NamedTuple):
             if (vectors := arrays.pop(_VECTORS, None)) is not None:
                 matrix = Matrix(np.asarray(vectors.values).reshape(-1, vectors.type.list_size))
         columns = {name: arrow.from_arrow(array) for name, array in arrays.items()}
-        return cls(action, Batch(columns, matrix), state)
+        return cls(action, Batch(columns, matrix), state, moves=moves)

@@ -27,10 +27,13 @@ class Indexing(NamedTuple):
     files: list[IndexFiles]
     #: What live queries have shown about the indexes, if that has been saved.
     evidence: File | None = None
+    #: The collection's `index_version` when this was decided.
+    version: int = 0
 
 
 class Location(NamedTuple):
-    """Where one layer of a column is: under its name, in an Arrow stream inside a file."""
+    """Where one layer of a column is: in an Arrow stream inside a file, under the name that it
+    had when it was written."""
 
     file: File
     offset: int
@@ -62,7 +65,10 @@ class SegmentRecord(NamedTuple):
             "body": {role: _file_to_json(file) for role, file in self.data.items()},
             "column_files": [_file_to_json(file) for file in column_files],
             "columns": {
-                name: [{"file": numbers[place.file], "offset": place.offset} for place in places]
+                name: [
+                    {"file": numbers[place.file], "offset": place.offset, "column": place.column}
+                    for place in places
+                ]
                 for name, places in self.columns.items()
             },
             "live": self.live and _file_to_json(self.live),
@@ -78,7 +84,9 @@ class SegmentRecord(NamedTuple):
             data={role: _file_from_json(file) for role, file in saved["body"].items()},
             columns={
                 name: [
-                    Location(file=column_files[place["file"]], offset=place["offset"], column=name)
+                    Location(
+                        column_files[place["file"]], place["offset"], place.get("column", name)
+                    )
                     for place in places
                 ]
                 for name, places in saved["columns"].items()
@@ -114,6 +122,7 @@ def _indexing_to_json(indexing: Indexing) -> dict[str, Any]:
         "reason": indexing.reason,
         "autotuned": indexing.autotuned,
         "evidence": indexing.evidence and _file_to_json(indexing.evidence),
+        "version": indexing.version,
         "indexes": [
             {
                 "kind": index.kind,
@@ -142,6 +151,7 @@ def _indexing_from_json(saved: dict[str, Any]) -> Indexing:
         autotuned=saved["autotuned"],
         files=files,
         evidence=saved["evidence"] and _file_from_json(saved["evidence"]),
+        version=saved.get("version", 0),
     )
 
 

@@ -32,6 +32,7 @@ from nearkin.core.wire.fields import optional
 from nearkin.core.wire.schema import (
     read_schema,
     read_settings,
+    read_types,
     write_scale,
     write_schema,
     write_settings,
@@ -60,6 +61,7 @@ __all__ = [
     "read_matrix",
     "read_schema",
     "read_settings",
+    "read_types",
     "read_values",
     "write_array",
     "write_batch",

@@ -1,7 +1,9 @@
 """A collection's settings and schema."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from nearkin.core.columns import ColumnType
 from nearkin.core.schema import (
     Schema,
     Settings,
@@ -51,9 +53,19 @@ def write_schema(message: Any, schema: Schema) -> None:
     write_settings(message.settings, schema.settings)
     message.columns.update({name: TYPE_NUMBERS[type] for name, type in schema.types.items()})
     message.feature_names.extend(schema.feature_names)
+    message.fields_declared = schema.is_declared
+    message.tentative_fields.extend(sorted(schema.tentative))
 
 
 def read_schema(message: Any) -> Schema:
-    types = {name: COLUMN_TYPE.name(type) or "null" for name, type in message.columns.items()}
-    settings = Settings(**read_settings(message.settings))
-    return Schema(settings, dict(sorted(types.items())), tuple(message.feature_names))
+    return Schema(
+        Settings(**read_settings(message.settings)),
+        read_types(message.columns),
+        tuple(message.feature_names),
+        message.fields_declared,
+        frozenset(message.tentative_fields),
+    )
+
+
+def read_types(types: Mapping[str, int]) -> dict[str, ColumnType]:
+    return {name: COLUMN_TYPE.name(types[name]) or "null" for name in sorted(types)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from nearkin.core import limits, wire
 from nearkin.core.columns import ID, LABEL
+from nearkin.core.schema import check_label_type
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.collection import writes
@@ -88,8 +89,9 @@ def _read_state(state: pb.CollectionState) -> CollectionState:
     limits.check("the number of fields", len(schema.fields), limits.FIELDS)
     for name in schema.fields:
         limits.check_name("a field's name", name)
-    if schema.type_of(ID) not in ("null", "int", "string") or schema.type_of(LABEL) == "list":
-        raise InvalidArgument("the ids or the labels have a type that they cannot have")
+    if schema.type_of(ID) not in ("null", "int", "string"):
+        raise InvalidArgument("the ids have a type that they cannot have")
+    check_label_type(schema.type_of(LABEL))
     features, scale = schema.feature_names, schema.settings.scale
     fixed = scale.feature_names if scale else ()
     if (

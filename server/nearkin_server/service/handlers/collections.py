@@ -2,17 +2,26 @@
 
 from typing import Any
 
+from nearkin import __version__
 from nearkin.core import wire
 from nearkin.v1 import collections_pb2 as pb
+from nearkin.v1.service_pb2 import GetServerRequest, GetServerResponse
+from nearkin_server.collection.altering import Alter
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.routing import submit
 from nearkin_server.service.tokens import read_token, request_of, token
 
 _POLL_SECONDS = 1.0
 
 
+def get_server(engine: Engine, request: GetServerRequest) -> Any:
+    return GetServerResponse(version=__version__)
+
+
 def create_collection(engine: Engine, request: pb.CreateCollectionRequest) -> Any:
     stated = wire.read_settings(request.settings)
-    uid = engine.create(request.name, stated, request.exist_ok, request_of(request))
+    fields = wire.read_types(request.fields.types) if request.HasField("fields") else None
+    uid = engine.create(request.name, stated, fields, request.exist_ok, request_of(request))
     return pb.CreateCollectionResponse(info=_describe(engine, uid))
 
 
@@ -30,6 +39,24 @@ def list_collections(engine: Engine, request: pb.ListCollectionsRequest) -> Any:
 def drop_collection(engine: Engine, request: pb.DropCollectionRequest) -> Any:
     engine.drop(request.name, request_of(request))
     return pb.DropCollectionResponse()
+
+
+def alter_collection(engine: Engine, request: pb.AlterCollectionRequest) -> Any:
+    write = Alter(
+        add=wire.read_types(request.add),
+        drop=request.drop[:],
+        rename=dict(request.rename),
+        retype=wire.read_types(request.retype),
+        recall=wire.optional(request, "recall"),
+        index=wire.INDEX.name(request.index),
+    )
+    submit(engine, request.collection, write, request_of(request))
+    return pb.AlterCollectionResponse()
+
+
+def rename_collection(engine: Engine, request: pb.RenameCollectionRequest) -> Any:
+    engine.rename(request.name, request.new_name, request_of(request))
+    return pb.RenameCollectionResponse()
 
 
 def set_aliases(engine: Engine, request: pb.SetAliasesRequest) -> Any:

@@ -7,12 +7,14 @@ from enum import Enum, auto
 
 import numpy as np
 
+from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning.experience import latest_queries
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.shard.reader import ShardReader
+from nearkin_server.storage.entries import CollectionState
 
 
 class Builder(Enum):
@@ -34,30 +36,40 @@ class Indexer:
     ) -> None:
         """A build in a subprocess is stopped once `closed` is set."""
         self._shard, self._spare_memory, self._closed = shard, spare_memory, closed
-        self._settings = shard.snapshot.state.schema.settings
 
     def index(self, data: SegmentData, prefix: str, builder: Builder) -> Segment:
         """A segment with the index that a rule picks. Its files start with `prefix`."""
-        spec, remembered = self._spec(data, prefix, autotune=False)
+        state = self._shard.snapshot.state
+        spec, remembered = self._spec(data, prefix, state.schema.settings, autotune=False)
         if builder is Builder.THREAD:
             built = build.build(spec)
         else:
             threads = 1 if builder is Builder.ONE_CORE else workers.cores()
             built = build.build_in_subprocess(spec, lambda: not self._closed.is_set(), threads)
-        return self._load(data, built, remembered, autotuned=False)
+        return self._load(data, built, remembered, state, autotuned=False)
 
     def autotune(self, data: SegmentData, prefix: str) -> Segment:
         """As `index`, with the candidate that measures fastest."""
-        spec, remembered = self._spec(data, prefix, autotune=True)
+        state = self._shard.snapshot.state
+        spec, remembered = self._spec(data, prefix, state.schema.settings, autotune=True)
         built = build.build_in_subprocess(spec, lambda: self.wants_autotuning(data))
-        return self._load(data, built, remembered, autotuned=True)
+        return self._load(data, built, remembered, state, autotuned=True)
 
     def untuned(self) -> list[Segment]:
         """The segments whose indexes autotuning could improve on."""
-        if self._settings.index != "auto":
+        snapshot = self._shard.snapshot
+        if snapshot.state.schema.settings.index != "auto":
             return []
-        segments = self._shard.snapshot.segments
-        return [own for own in segments if own.indexing and not own.indexing.autotuned]
+        return [
+            own
+            for own in snapshot.segments
+            if own.indexing and not own.indexing.autotuned and not self.is_outdated(own)
+        ]
+
+    def is_outdated(self, segment: Segment) -> bool:
+        """Whether its indexes were chosen under settings that have been altered since."""
+        indexing = segment.indexing
+        return indexing is not None and indexing.version < self._shard.snapshot.state.index_version
 
     def wants_autotuning(self, data: SegmentData) -> bool:
         return not self._closed.is_set() and any(own.data is data for own in self.untuned())
@@ -67,13 +79,13 @@ class Indexer:
             raise build.Stopped
 
     def _spec(
-        self, data: SegmentData, prefix: str, autotune: bool
+        self, data: SegmentData, prefix: str, settings: Settings, autotune: bool
     ) -> tuple[build.BuildSpec, Floats]:
-        files, remembered = self._shard.store.files, self._remembered()
+        files, remembered = self._shard.store.files, self._remembered(settings)
         spec = build.BuildSpec(
             rows=str(files.path(data.files.get("points") or data.files["vectors"])),
             prefix=str(files.directory / prefix),
-            settings=replace(self._settings, scale=None),  # Those rows are scaled already.
+            settings=replace(settings, scale=None),  # Those rows are scaled already.
             autotune=autotune,
             memory=self._spare_memory() / 2,
         )
@@ -82,19 +94,26 @@ class Indexer:
             spec = replace(spec, remembered=str(files.path(queries)))
         return spec, remembered
 
-    def _remembered(self) -> Floats:
+    def _remembered(self, settings: Settings) -> Floats:
         """The queries that the shard's indexes have checked; those of the largest count most."""
         segments = sorted(self._shard.snapshot.segments, key=lambda own: own.live.count)
         queries = [own.searcher.experience.remembered for own in segments]
-        none = np.empty((0, self._settings.dim), self._settings.precision)
+        none = np.empty((0, settings.dim), settings.precision)
         return latest_queries([none, *queries])
 
     def _load(
-        self, data: SegmentData, built: build.Built, remembered: Floats, autotuned: bool
+        self,
+        data: SegmentData,
+        built: build.Built,
+        remembered: Floats,
+        state: CollectionState,
+        autotuned: bool,
     ) -> Segment:
         store = self._shard.store
-        indexed = store.with_index(Segment.of(data, {}), store.adopt(built, autotuned))
+        indexing = store.adopt(built, autotuned)._replace(version=state.index_version)
+        indexed = store.with_index(Segment.of(data, {}), indexing)
         indexed.searcher.experience.remember(remembered)
         indexed.searcher.experience.unsaved = len(remembered)
-        indexed.searcher.measured(self._settings.recall)  # This spares the first call a plan.
+        # This spares the first call a plan.
+        indexed.searcher.measured(state.schema.settings.recall)
         return indexed

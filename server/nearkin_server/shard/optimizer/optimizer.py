@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from nearkin.core.schema import Settings
 from nearkin.errors import FailedPrecondition, NearkinError, NotFound, Unavailable
 from nearkin_server import workers
 from nearkin_server.index import build
@@ -57,11 +58,6 @@ class Optimizer:
         self.error: str | None = None
         self._name, self._writer, self._scheduler, self._leads = name, writer, scheduler, leads
         self._shard = shard = writer.shard
-        self._settings = settings = shard.snapshot.state.schema.settings
-        row_bytes = settings.dim * settings.precision.itemsize
-        most = min(_SEGMENT_BYTES // row_bytes, _SEGMENT_ROWS)
-        self._limits = policy.Limits(row_bytes, choice.least_indexed_rows(settings), most)
-        self._short_rows = min(_SHORT_JOB_NUMBERS // settings.dim, _SHORT_JOB_ROWS)
         self._closed = threading.Event()
         self._indexer = Indexer(shard, scheduler.spare_memory, self._closed)
         self._checker = RecallChecker()
@@ -78,6 +74,21 @@ class Optimizer:
         self._evidence_saved_at = time.monotonic()
         self._optimizing: Future[None] | None = None
         scheduler.add(self)
+
+    @property
+    def _settings(self) -> Settings:
+        return self._shard.snapshot.state.schema.settings
+
+    @property
+    def _limits(self) -> policy.Limits:
+        settings = self._settings
+        row_bytes = settings.dim * settings.precision.itemsize
+        most = min(_SEGMENT_BYTES // row_bytes, _SEGMENT_ROWS)
+        return policy.Limits(row_bytes, choice.least_indexed_rows(settings), most)
+
+    @property
+    def _short_rows(self) -> int:
+        return min(_SHORT_JOB_NUMBERS // self._settings.dim, _SHORT_JOB_ROWS)
 
     # What the scheduler's threads ask for.
 
@@ -270,6 +281,7 @@ class Optimizer:
                 indexed=segment.indexing is not None,
                 in_memory=not segment.data.is_mapped,
                 is_tail=segment is self._shard.snapshot.segments[-1] and is_tail_sized(segment),
+                is_outdated=self._indexer.is_outdated(segment),
             )
             for segment in segments
         ]
@@ -285,9 +297,10 @@ class Optimizer:
     def _is_indexed(self, position: int) -> bool:
         shard, due = self._shard, self._due_merge(bulk=False)
         pending = shard.claimed | {source.data for source in (due.sources if due else ())}
-        return not any(
+        segments = shard.snapshot.segments
+        return not any(map(self._indexer.is_outdated, segments)) and not any(
             segment.data in pending and segment.data.seqs[0] >> PLACE_BITS <= position
-            for segment in shard.snapshot.segments
+            for segment in segments
             if not segment.indexing
         )
 

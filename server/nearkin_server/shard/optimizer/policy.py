@@ -35,6 +35,8 @@ class Stats(NamedTuple):
     in_memory: bool
     #: Whether new rows still join it.
     is_tail: bool = False
+    #: Whether its index was chosen under settings that have been altered since.
+    is_outdated: bool = False
 
 
 class Limits(NamedTuple):
@@ -104,6 +106,8 @@ def next_merge(segments: Sequence[Stats], limits: Limits, bulk: bool) -> MergePl
         )
         return plan(members) if members else None
 
+    if outdated := [number for number in by_size if segments[number].is_outdated]:
+        return plan(outdated[-1:])
     indexed = [number for number in sealed if segments[number].indexed]
     waiting = fitting([number for number in reversed(by_size) if not segments[number].indexed])
     if rows(waiting) >= limits.least_indexed:
@@ -126,7 +130,12 @@ def full_merges(segments: Sequence[Stats], limits: Limits) -> list[MergePlan]:
     plans = []
     for members, size in zip(runs, rows, strict=True):
         first, gets_index = segments[members[0]], size >= limits.least_indexed
-        if len(members) > 1 or first.dead or (gets_index and not first.indexed):
+        if (
+            len(members) > 1
+            or first.dead
+            or first.is_outdated
+            or (gets_index and not first.indexed)
+        ):
             plans.append(MergePlan(members, gets_index))
     return plans
 
