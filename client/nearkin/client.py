@@ -143,10 +143,14 @@ class Client:
         self.close()
 
 
-def open(path: str | os.PathLike[str] | None = None) -> Client:
+def open(path: str | os.PathLike[str] | None = None, *, read_only: bool = False) -> Client:
     """A client of an engine in this process, on a data directory or else a temporary one.
 
     Opening a directory twice in one process shares the engine.
+
+    With ``read_only=True``, any number of processes may open the directory, beside a server or a
+    writer or with none. Each read sees every write that was acknowledged before it. Such a client
+    survives a fork, and writes nothing.
     """
     try:
         from nearkin_server.transport.in_process import InProcess
@@ -157,5 +161,5 @@ def open(path: str | os.PathLike[str] | None = None) -> Client:
             "nearkin.open needs the full nearkin package, not nearkin-client"
         ) from None
     client = Client()
-    client._transport = InProcess(path)
+    client._transport = InProcess(path, read_only)
     return client
