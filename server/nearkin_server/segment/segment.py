@@ -1,6 +1,5 @@
 """Immutable runs of rows, in the order in which they were written."""
 
-import math
 import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,115 +9,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.core.columns import ID, Column, ColumnType, nulls, objects
-from nearkin.core.vectors import Floats
+from nearkin.core.columns import ID, Column, ColumnType, nulls
 from nearkin_server import workers
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import Slot, cached_property, slots
-from nearkin_server.segment.columns import StoredColumn, scrambled, sorted_distinct
+from nearkin_server.segment.columns import StoredColumn, sorted_distinct
+from nearkin_server.segment.data import MASKS_KEPT, SegmentData
 from nearkin_server.segment.filters import Condition
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.system_columns import (
-    CREATED_SEQ,
     SAMPLE_KEY,
-    SEQ,
     TEXT_BYTES,
     sized_names,
 )
-from nearkin_server.space.vectors import Vectors
-from nearkin_server.storage.files import File
 from nearkin_server.storage.records import Indexing
 
-_MASKS_KEPT = 32
+#: `SegmentData` is named here too, since a segment is rarely used without it.
+__all__ = ["Segment", "SegmentData"]
+
 # After a search, writes expect more of them for so long.
 _SEARCHED_SECONDS = 1
-_HASH_BLOCK = 4096
 _SMALL_ROWS = 4096
 _SMALL_BYTES = 4 << 20
-
-
-class SegmentData:
-    """What never changes about a segment: its vectors, ids and sequence numbers.
-
-    A write, a merge or a load makes it. Any thread may read it.
-    """
-
-    def __init__(self, vectors: Floats, points: Vectors, keys: Mapping[str, StoredColumn]) -> None:
-        #: As they were written.
-        self.vectors = vectors
-        self.points = points
-        #: The columns `ID`, `SEQ` and `CREATED_SEQ`.
-        self.keys = keys
-        self.size = len(vectors)
-        self.seqs: Ints = keys[SEQ].layers[0].numbers.values
-        #: The files that it has so far, by their role.
-        self.files: dict[str, File] = {}
-        self.is_mapped = False
-        #: The `time.monotonic` of its latest search, which tells a load from mixed work.
-        self.last_search = -math.inf
-
-    @cached_property
-    def matches(self) -> Callable[[Hashable], Slot]:
-        """The rows, live or not, that recent filters match. Deletes leave these as they are."""
-        return slots(_MASKS_KEPT)
-
-    def find(self, ids: Column) -> Ints:
-        """The last row of each id, live or not, or -1. No earlier one can be live."""
-        keys, rows = self._sorted_keys
-        wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
-        places = keys.searchsorted(wanted)
-        found = rows.take(places, mode="clip")
-        found[keys.take(places, mode="clip") != wanted] = -1
-        pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
-        while len(pending):  # strings can share a hash
-            pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
-            found[pending] = -1
-            places[pending] += 1
-            pending = pending[places[pending] < len(keys)]
-            pending = pending[keys[places[pending]] == wanted[pending]]
-            found[pending] = rows[places[pending]]
-        return found
-
-    def row_of(self, id: int | str) -> int:
-        """As `find` for one id, in a fraction of the time."""
-        keys, rows = self._sorted_keys
-        key = id if isinstance(id, int) else hash(id)
-        place = keys.searchsorted(key)
-        if place == len(keys) or keys.item(place) != key:
-            return -1
-        if isinstance(id, int):
-            return int(rows.item(place))
-        return int(SegmentData.find(self, Column("string", objects([id])))[0])
-
-    def prepare(self) -> None:
-        """Do now what the first lookup by id would have to."""
-        _ = self._sorted_keys
-
-    @cached_property
-    def sample_keys(self) -> StoredColumn:
-        return StoredColumn.of(pa.array(scrambled(np.asarray(self.keys[CREATED_SEQ].array))))
-
-    @cached_property
-    def _sorted_keys(self) -> tuple[Ints, Ints]:
-        ids = self.keys[ID]
-        if ids.type == "int":
-            keys = np.asarray(ids.array)
-        else:
-            starts = range(0, self.size, _HASH_BLOCK)
-            keys = np.concatenate(
-                [_hashes(ids.array.slice(s, _HASH_BLOCK).to_pylist()) for s in starts]
-            )
-        rows = keys.argsort()
-        ordered = keys[rows]
-        if (ordered[1:] == ordered[:-1]).any():  # A tail has a row for each write of an id.
-            rows = np.lexsort((-np.arange(self.size), keys))
-        return ordered, rows
-
-
-def _hashes(texts: list[str]) -> Ints:
-    return np.fromiter(map(hash, texts), np.int64, len(texts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,7 +118,7 @@ class Segment:
 
     @cached_property
     def _masks(self) -> Callable[[Hashable], Slot]:
-        return slots(_MASKS_KEPT)
+        return slots(MASKS_KEPT)
 
     def _matches(self, condition: Condition | None, having: str | None) -> Mask:
         """As `allowed`, with deleted rows. Only a change to a column that it reads undoes it."""

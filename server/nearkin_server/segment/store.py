@@ -17,9 +17,10 @@ from nearkin.errors import DataLoss
 from nearkin_server.index import build
 from nearkin_server.segment.column_files import ColumnFiles
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.data import IdIndex, SegmentData
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.merging import Merge
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage import arrow
 from nearkin_server.storage.files import File, Files, new_prefix
@@ -28,14 +29,16 @@ from nearkin_server.storage.records import IndexFiles, Indexing, SegmentRecord, 
 logger = logging.getLogger(__name__)
 
 _LENGTH = "length"
+# Fewer ids are sorted sooner than a file is synced, and take little memory in each process.
+_LEAST_STORED_IDS = 4096
 
 
 class SegmentStore:
     """Writes and loads the segments of one shard, whose reader makes it.
 
-    A segment has files for its vectors, its keys, its columns and its live rows. Only the last
-    two have versions, and a checkpoint writes just what has changed. `save` and `load` run under
-    the shard's manifest lock, and any thread may use the rest.
+    A segment has files for its vectors, its keys, its id index, its columns and its live rows.
+    Only the last two have versions, and a checkpoint writes just what has changed. `save` and
+    `load` run under the shard's manifest lock, and any thread may use the rest.
     """
 
     def __init__(self, files: Files, settings: Settings) -> None:
@@ -90,6 +93,9 @@ class SegmentStore:
             if "keys" not in data.files:
                 keys = _arrays(data.keys) | {_LENGTH: pa.array(data.points.lengths)}
                 data.files["keys"] = self.files.write(name + "keys", [arrow.serialise(keys)])
+            if "ids" not in data.files and data.size >= _LEAST_STORED_IDS:
+                data.files["ids"] = file = self.files.write(name + "ids", data.id_index)
+                data.id_index = self._read_ids(file, verify=False)
             if live.mask is not None:
                 live_files[live] = self._live_files.get(live) or self.files.write(
                     name + "live", [np.packbits(live.mask)]
@@ -122,6 +128,12 @@ class SegmentStore:
             vectors, values = self._read_matrices(files, verify=True)
             points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
             data = SegmentData(vectors, points, keys)
+        if "ids" in files and files["ids"] != data.files.get("ids"):
+            try:
+                data.id_index = self._read_ids(files["ids"], verify=True)
+            except DataLoss as error:
+                logger.warning("an id index will be rebuilt: %s", error)
+                del files["ids"]
         live = None
         if record.live:
             bits = np.frombuffer(self.files.read(record.live), np.uint8)
@@ -177,6 +189,9 @@ class SegmentStore:
     def _read_columns(self, file: File) -> dict[str, StoredColumn]:
         arrays, _ = arrow.deserialise(self.files.read(file))
         return {name: StoredColumn.of(array) for name, array in arrays.items()}
+
+    def _read_ids(self, file: File, verify: bool) -> IdIndex:
+        return IdIndex(*np.frombuffer(self.files.read(file, verify), np.int64).reshape(2, -1))
 
     def _read_matrices(self, files: dict[str, File], verify: bool) -> tuple[Floats, Floats]:
         settings = self._settings

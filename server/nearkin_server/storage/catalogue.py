@@ -30,7 +30,7 @@ class Names:
     #: The name of each alias's collection.
     aliases: Mapping[str, str] = field(default_factory=dict)
     version: int = 0
-    #: For each alias, the uids that it has lately stopped pointing to, and the time of that.
+    #: For each alias or name, the uids that it has lately stopped standing for, and since when.
     former_targets: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def uid(self, reference: str) -> str:
@@ -131,14 +131,16 @@ class NamesTransaction:
 
 
 def _former_targets(before: Names, after: Names) -> dict[str, dict[str, float]]:
-    former = {alias: before.recent_targets(alias) for alias in before.former_targets}
-    for alias, target in before.aliases.items():
-        if after.aliases.get(alias) != target:
-            former.setdefault(alias, {})[before.uids[target]] = time.time()
+    former = {reference: before.recent_targets(reference) for reference in before.former_targets}
+    for reference in (*before.aliases, *before.uids):
+        uid = before.uid(reference)
+        has_left = after.uids.get(after.aliases.get(reference, reference)) != uid
+        if has_left and not reference.startswith("@"):
+            former.setdefault(reference, {})[uid] = time.time()
     existing = set(after.uids.values())
     return {
-        alias: kept
-        for alias, targets in former.items()
+        reference: kept
+        for reference, targets in former.items()
         if (kept := {uid: left for uid, left in targets.items() if uid in existing})
     }
 

@@ -1,0 +1,117 @@
+"""What never changes about a segment, and the index that finds its rows by id."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from nearkin.core.columns import ID, Column, objects
+from nearkin.core.vectors import Floats
+from nearkin_server.arrays import Ints
+from nearkin_server.lazy import Slot, cached_property, slots
+from nearkin_server.segment.columns import StoredColumn, scrambled
+from nearkin_server.segment.system_columns import CREATED_SEQ, SEQ
+from nearkin_server.space.vectors import Vectors
+from nearkin_server.storage.files import File
+
+MASKS_KEPT = 32
+_HASH_BLOCK = 4096
+
+
+class IdIndex(NamedTuple):
+    """A segment's ids in order, or the hashes of those that are strings, and the row of each."""
+
+    keys: Ints
+    rows: Ints
+
+
+class SegmentData:
+    """What never changes about a segment: its vectors, ids and sequence numbers.
+
+    A write, a merge or a load makes it. Any thread may read it.
+    """
+
+    def __init__(self, vectors: Floats, points: Vectors, keys: Mapping[str, StoredColumn]) -> None:
+        #: As they were written.
+        self.vectors = vectors
+        self.points = points
+        #: The columns `ID`, `SEQ` and `CREATED_SEQ`.
+        self.keys = keys
+        self.size = len(vectors)
+        self.seqs: Ints = keys[SEQ].layers[0].numbers.values
+        #: The files that it has so far, by their role.
+        self.files: dict[str, File] = {}
+        self.is_mapped = False
+        #: The `time.monotonic` of its latest search, which tells a load from mixed work.
+        self.last_search = -math.inf
+
+    @cached_property
+    def matches(self) -> Callable[[Hashable], Slot]:
+        """The rows, live or not, that recent filters match. Deletes leave these as they are."""
+        return slots(MASKS_KEPT)
+
+    def find(self, ids: Column) -> Ints:
+        """The last row of each id, live or not, or -1. No earlier one can be live."""
+        keys, rows = self.id_index
+        wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
+        places = keys.searchsorted(wanted)
+        found = rows.take(places, mode="clip")
+        found[keys.take(places, mode="clip") != wanted] = -1
+        pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
+        while len(pending):  # strings can share a hash
+            pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
+            found[pending] = -1
+            places[pending] += 1
+            pending = pending[places[pending] < len(keys)]
+            pending = pending[keys[places[pending]] == wanted[pending]]
+            found[pending] = rows[places[pending]]
+        return found
+
+    def row_of(self, id: int | str) -> int:
+        """As `find` for one id, in a fraction of the time."""
+        keys, rows = self.id_index
+        key = id if isinstance(id, int) else _hash(id)
+        place = keys.searchsorted(key)
+        if place == len(keys) or keys.item(place) != key:
+            return -1
+        if isinstance(id, int):
+            return int(rows.item(place))
+        return int(SegmentData.find(self, Column("string", objects([id])))[0])
+
+    def prepare(self) -> None:
+        """Do now what the first lookup by id would have to."""
+        _ = self.id_index
+
+    @cached_property
+    def sample_keys(self) -> StoredColumn:
+        return StoredColumn.of(pa.array(scrambled(np.asarray(self.keys[CREATED_SEQ].array))))
+
+    @cached_property
+    def id_index(self) -> IdIndex:
+        """It is sorted at first use, unless the store has put one from a file in its place."""
+        ids = self.keys[ID]
+        if ids.type == "int":
+            keys = np.asarray(ids.array)
+        else:
+            starts = range(0, self.size, _HASH_BLOCK)
+            keys = np.concatenate(
+                [_hashes(ids.array.slice(s, _HASH_BLOCK).to_pylist()) for s in starts]
+            )
+        rows = keys.argsort()
+        ordered = keys[rows]
+        if (ordered[1:] == ordered[:-1]).any():  # A tail has a row for each write of an id.
+            rows = np.lexsort((-np.arange(self.size), keys))
+        return IdIndex(ordered, rows)
+
+
+# Hashes are stored, so they must be the same in every process and every release.
+def _hashes(texts: list[str]) -> Ints:
+    hashes = map(xxhash.xxh3_64_intdigest, map(str.encode, texts))
+    return (np.fromiter(hashes, np.uint64, len(texts)) >> 1).view(np.int64)
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode()) >> 1
