@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv-protoc
 
-.PHONY: demo test test-cluster lint protos check-protos clean
+.PHONY: demo test test-sklearn test-cluster lint protos check-protos clean
 
 demo: .venv/run.stamp
 	$(BIN)/nearkin demo
@@ -10,10 +10,14 @@ demo: .venv/run.stamp
 test: .venv/test.stamp
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# scikit-learn's own tests of its neighbour classes, run against ours.
+test-sklearn: .venv/test.stamp
+	$(BIN)/python tests/estimators/upstream.py
+
 # Needs Linux, and Debian's postgresql and iproute2.
 test-cluster: .venv/test-cluster.stamp
 	scripts/isolated.sh $(BIN)/pytest --cluster tests/storage/test_log.py tests/sdk \
-		tests/cluster/test_postgres.py tests/cluster/test_results.py \
+		tests/cluster/test_model.py tests/cluster/test_postgres.py tests/cluster/test_results.py \
 		tests/cluster/test_survival.py tests/cluster/test_upgrade.py
 
 lint: .venv/lint.stamp

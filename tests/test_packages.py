@@ -17,6 +17,12 @@ def install(folder, *arguments):
     return folder / "bin"
 
 
+def assert_has_protos(folder):
+    shipped = next(folder.rglob("site-packages/nearkin/protos/nearkin/v1"))
+    for source in (ROOT / "protos/nearkin/v1").iterdir():
+        assert (shipped / source.name).read_bytes() == source.read_bytes()
+
+
 def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     command = install(tmp_path, "--no-deps", ROOT) / "nearkin"
     # This lends it our dependencies, but not our own link to the checkout.
@@ -25,6 +31,7 @@ def test_the_demo_runs_from_an_installed_wheel(tmp_path):
     )
     output = subprocess.check_output([command, "demo"], cwd=tmp_path)
     assert b"digits" in output
+    assert_has_protos(tmp_path)
 
 
 def test_the_sdk_alone_works_at_its_lowest_versions(tmp_path, server):
@@ -40,3 +47,4 @@ def test_the_sdk_alone_works_at_its_lowest_versions(tmp_path, server):
         shop.add([[0], [9]], labels=["low", "high"])
         print(shop.classify([7], k=1).labels[0])"""
     assert subprocess.check_output([python, "-c", script], cwd=tmp_path) == b"high\n"
+    assert_has_protos(tmp_path)

@@ -3,10 +3,11 @@
 import sys
 import warnings
 from io import TextIOWrapper
-from typing import cast
+from typing import Annotated, cast
 
 import typer
 
+from nearkin import __version__
 from nearkin.errors import NearkinError
 from nearkin_server.cli import backups, cluster, collections, demo, files, queries, reports, serve
 from nearkin_server.cli.output import printable
@@ -18,6 +19,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"nearkin {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 # Not plain NEARKIN_: Kubernetes sets NEARKIN_PORT itself.
 app.command(context_settings={"auto_envvar_prefix": "NEARKIN_SERVE"})(serve.serve)
 app.command()(demo.demo)
@@ -26,6 +47,10 @@ for name, command in {
     "export": files.export,
     "list": collections.list_collections,
     "info": collections.info,
+    "alter": collections.alter,
+    "rename": collections.rename,
+    "alias": collections.alias,
+    "delete": collections.delete,
     "drop": collections.drop,
     "optimize": collections.optimize,
     "search": queries.search,
