@@ -25,19 +25,33 @@ _sym_db = _symbol_database.Default()
 from nearkin.v1 import data_pb2 as nearkin_dot_v1_dot_data__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/filter.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\"\xa6\x01\n\x06\x46ilter\x12%\n\x04test\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.FieldTestH\x00\x12\"\n\x03\x61ll\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.FiltersH\x00\x12\"\n\x03\x61ny\x18\x03 \x01(\x0b\x32\x13.nearkin.v1.FiltersH\x00\x12%\n\x07negated\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.FilterH\x00\x42\x06\n\x04node\".\n\x07\x46ilters\x12#\n\x07\x66ilters\x18\x01 \x03(\x0b\x32\x12.nearkin.v1.Filter\"f\n\tFieldTest\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12&\n\x08operator\x18\x02 \x01(\x0e\x32\x14.nearkin.v1.Operator\x12\"\n\x06values\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column*\xc8\x01\n\x08Operator\x12\x18\n\x14OPERATOR_UNSPECIFIED\x10\x00\x12\x0f\n\x0bOPERATOR_EQ\x10\x01\x12\x0f\n\x0bOPERATOR_NE\x10\x02\x12\x0f\n\x0bOPERATOR_LT\x10\x03\x12\x0f\n\x0bOPERATOR_LE\x10\x04\x12\x0f\n\x0bOPERATOR_GT\x10\x05\x12\x0f\n\x0bOPERATOR_GE\x10\x06\x12\x0f\n\x0bOPERATOR_IN\x10\x07\x12\x15\n\x11OPERATOR_CONTAINS\x10\x08\x12\x14\n\x10OPERATOR_IS_NULL\x10\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nearkin/v1/filter.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\"\xd4\x01\n\x06\x46ilter\x12%\n\x04test\x18\x01 \x01(\x0b\x32\x15.nearkin.v1.FieldTestH\x00\x12\"\n\x03\x61ll\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.FiltersH\x00\x12\"\n\x03\x61ny\x18\x03 \x01(\x0b\x32\x13.nearkin.v1.FiltersH\x00\x12%\n\x07negated\x18\x04 \x01(\x0b\x32\x12.nearkin.v1.FilterH\x00\x12,\n\ncomparison\x18\x05 \x01(\x0b\x32\x16.nearkin.v1.ComparisonH\x00\x42\x06\n\x04node\".\n\x07\x46ilters\x12#\n\x07\x66ilters\x18\x01 \x03(\x0b\x32\x12.nearkin.v1.Filter\"\x8a\x01\n\tFieldTest\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12&\n\x08operator\x18\x02 \x01(\x0e\x32\x14.nearkin.v1.Operator\x12\"\n\x06values\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\"\n\x04path\x18\x04 \x03(\x0b\x32\x14.nearkin.v1.PathStep\"2\n\x08PathStep\x12\r\n\x03key\x18\x01 \x01(\tH\x00\x12\x0f\n\x05index\x18\x02 \x01(\x11H\x00\x42\x06\n\x04step\"{\n\nComparison\x12!\n\x04left\x18\x01 \x01(\x0b\x32\x13.nearkin.v1.Formula\x12&\n\x08operator\x18\x02 \x01(\x0e\x32\x14.nearkin.v1.Operator\x12\"\n\x05right\x18\x03 \x01(\x0b\x32\x13.nearkin.v1.Formula\"\xde\x02\n\x07\x46ormula\x12\x12\n\x08\x63onstant\x18\x01 \x01(\x01H\x00\x12\'\n\x05\x66ield\x18\x02 \x01(\x0b\x32\x16.nearkin.v1.FieldValueH\x00\x12%\n\x07matches\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.FilterH\x00\x12#\n\x03sum\x18\x04 \x01(\x0b\x32\x14.nearkin.v1.FormulasH\x00\x12\'\n\x07product\x18\x05 \x01(\x0b\x32\x14.nearkin.v1.FormulasH\x00\x12(\n\x08quotient\x18\x06 \x01(\x0b\x32\x14.nearkin.v1.FormulasH\x00\x12$\n\x05log1p\x18\x07 \x01(\x0b\x32\x13.nearkin.v1.FormulaH\x00\x12\"\n\x05\x64\x65\x63\x61y\x18\x08 \x01(\x0b\x32\x11.nearkin.v1.DecayH\x00\x12%\n\x07km_from\x18\t \x01(\x0b\x32\x12.nearkin.v1.KmFromH\x00\x42\x06\n\x04node\"1\n\x08\x46ormulas\x12%\n\x08\x66ormulas\x18\x01 \x03(\x0b\x32\x13.nearkin.v1.Formula\"?\n\nFieldValue\x12\r\n\x05\x66ield\x18\x01 \x01(\t\x12\"\n\x04path\x18\x02 \x03(\x0b\x32\x14.nearkin.v1.PathStep\"d\n\x05\x44\x65\x63\x61y\x12$\n\x07operand\x18\x01 \x01(\x0b\x32\x13.nearkin.v1.Formula\x12\"\n\x06origin\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x11\n\thalf_life\x18\x03 \x01(\x01\"\x8c\x01\n\x06KmFrom\x12(\n\x08latitude\x18\x01 \x01(\x0b\x32\x16.nearkin.v1.FieldValue\x12)\n\tlongitude\x18\x02 \x01(\x0b\x32\x16.nearkin.v1.FieldValue\x12\x15\n\rfrom_latitude\x18\x03 \x01(\x01\x12\x16\n\x0e\x66rom_longitude\x18\x04 \x01(\x01*\x97\x02\n\x08Operator\x12\x18\n\x14OPERATOR_UNSPECIFIED\x10\x00\x12\x0f\n\x0bOPERATOR_EQ\x10\x01\x12\x0f\n\x0bOPERATOR_NE\x10\x02\x12\x0f\n\x0bOPERATOR_LT\x10\x03\x12\x0f\n\x0bOPERATOR_LE\x10\x04\x12\x0f\n\x0bOPERATOR_GT\x10\x05\x12\x0f\n\x0bOPERATOR_GE\x10\x06\x12\x0f\n\x0bOPERATOR_IN\x10\x07\x12\x15\n\x11OPERATOR_CONTAINS\x10\x08\x12\x14\n\x10OPERATOR_IS_NULL\x10\t\x12\x17\n\x13OPERATOR_STARTSWITH\x10\n\x12\x19\n\x15OPERATOR_CONTAINS_ANY\x10\x0b\x12\x19\n\x15OPERATOR_CONTAINS_ALL\x10\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nearkin.v1.filter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OPERATOR']._serialized_start=384
-  _globals['_OPERATOR']._serialized_end=584
+  _globals['_OPERATOR']._serialized_start=1358
+  _globals['_OPERATOR']._serialized_end=1637
   _globals['_FILTER']._serialized_start=63
-  _globals['_FILTER']._serialized_end=229
-  _globals['_FILTERS']._serialized_start=231
-  _globals['_FILTERS']._serialized_end=277
-  _globals['_FIELDTEST']._serialized_start=279
-  _globals['_FIELDTEST']._serialized_end=381
+  _globals['_FILTER']._serialized_end=275
+  _globals['_FILTERS']._serialized_start=277
+  _globals['_FILTERS']._serialized_end=323
+  _globals['_FIELDTEST']._serialized_start=326
+  _globals['_FIELDTEST']._serialized_end=464
+  _globals['_PATHSTEP']._serialized_start=466
+  _globals['_PATHSTEP']._serialized_end=516
+  _globals['_COMPARISON']._serialized_start=518
+  _globals['_COMPARISON']._serialized_end=641
+  _globals['_FORMULA']._serialized_start=644
+  _globals['_FORMULA']._serialized_end=994
+  _globals['_FORMULAS']._serialized_start=996
+  _globals['_FORMULAS']._serialized_end=1045
+  _globals['_FIELDVALUE']._serialized_start=1047
+  _globals['_FIELDVALUE']._serialized_end=1110
+  _globals['_DECAY']._serialized_start=1112
+  _globals['_DECAY']._serialized_end=1212
+  _globals['_KMFROM']._serialized_start=1215
+  _globals['_KMFROM']._serialized_end=1355
 # @@protoc_insertion_point(module_scope)

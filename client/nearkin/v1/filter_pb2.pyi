@@ -43,9 +43,15 @@ class _OperatorEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     OPERATOR_IN: _Operator.ValueType  # 7
     """Equal to one of the values."""
     OPERATOR_CONTAINS: _Operator.ValueType  # 8
-    """The field is a list, and the value is one of its items."""
+    """The value is an item of a list, or a part of a text."""
     OPERATOR_IS_NULL: _Operator.ValueType  # 9
     """The field has no value."""
+    OPERATOR_STARTSWITH: _Operator.ValueType  # 10
+    """The text begins with the value."""
+    OPERATOR_CONTAINS_ANY: _Operator.ValueType  # 11
+    """At least one of the values is an item of the list."""
+    OPERATOR_CONTAINS_ALL: _Operator.ValueType  # 12
+    """Each of the values is an item of the list."""
 
 class Operator(_Operator, metaclass=_OperatorEnumTypeWrapper):
     """How a field is tested."""
@@ -67,9 +73,15 @@ OPERATOR_GE: Operator.ValueType  # 6
 OPERATOR_IN: Operator.ValueType  # 7
 """Equal to one of the values."""
 OPERATOR_CONTAINS: Operator.ValueType  # 8
-"""The field is a list, and the value is one of its items."""
+"""The value is an item of a list, or a part of a text."""
 OPERATOR_IS_NULL: Operator.ValueType  # 9
 """The field has no value."""
+OPERATOR_STARTSWITH: Operator.ValueType  # 10
+"""The text begins with the value."""
+OPERATOR_CONTAINS_ANY: Operator.ValueType  # 11
+"""At least one of the values is an item of the list."""
+OPERATOR_CONTAINS_ALL: Operator.ValueType  # 12
+"""Each of the values is an item of the list."""
 Global___Operator: typing_extensions.TypeAlias = Operator
 
 @typing.final
@@ -84,6 +96,7 @@ class Filter(google.protobuf.message.Message):
     ALL_FIELD_NUMBER: builtins.int
     ANY_FIELD_NUMBER: builtins.int
     NEGATED_FIELD_NUMBER: builtins.int
+    COMPARISON_FIELD_NUMBER: builtins.int
     @property
     def test(self) -> Global___FieldTest:
         """A test of one field."""
@@ -100,6 +113,10 @@ class Filter(google.protobuf.message.Message):
     def negated(self) -> Global___Filter:
         """This does not hold."""
 
+    @property
+    def comparison(self) -> Global___Comparison:
+        """A comparison of two numbers that are worked out for each row."""
+
     def __init__(
         self,
         *,
@@ -107,10 +124,11 @@ class Filter(google.protobuf.message.Message):
         all: Global___Filters | None = ...,
         any: Global___Filters | None = ...,
         negated: Global___Filter | None = ...,
+        comparison: Global___Comparison | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["all", b"all", "any", b"any", "negated", b"negated", "node", b"node", "test", b"test"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all", b"all", "any", b"any", "negated", b"negated", "node", b"node", "test", b"test"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["node", b"node"]) -> typing.Literal["test", "all", "any", "negated"] | None: ...
+    def HasField(self, field_name: typing.Literal["all", b"all", "any", b"any", "comparison", b"comparison", "negated", b"negated", "node", b"node", "test", b"test"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "any", b"any", "comparison", b"comparison", "negated", b"negated", "node", b"node", "test", b"test"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["node", b"node"]) -> typing.Literal["test", "all", "any", "negated", "comparison"] | None: ...
 
 Global___Filter: typing_extensions.TypeAlias = Filter
 
@@ -143,13 +161,22 @@ class FieldTest(google.protobuf.message.Message):
     FIELD_FIELD_NUMBER: builtins.int
     OPERATOR_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
     field: builtins.str
     """"id", "label" or the name of a metadata field."""
     operator: Global___Operator.ValueType
     """The test; required."""
     @property
     def values(self) -> nearkin.v1.data_pb2.Column:
-        """Any number of values for `in`, none for `is_null`, and one for the other operators."""
+        """Any number of values for `in`, `contains_any` and `contains_all`, none for `is_null`, and one
+        for the other operators. For a timestamp they may be ISO 8601 text.
+        """
+
+    @property
+    def path(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___PathStep]:
+        """For a JSON field, the way to the value to test. One that is absent, or of another type than
+        `values`, counts as missing.
+        """
 
     def __init__(
         self,
@@ -157,8 +184,244 @@ class FieldTest(google.protobuf.message.Message):
         field: builtins.str = ...,
         operator: Global___Operator.ValueType = ...,
         values: nearkin.v1.data_pb2.Column | None = ...,
+        path: collections.abc.Iterable[Global___PathStep] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["values", b"values"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["field", b"field", "operator", b"operator", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["field", b"field", "operator", b"operator", "path", b"path", "values", b"values"]) -> None: ...
 
 Global___FieldTest: typing_extensions.TypeAlias = FieldTest
+
+@typing.final
+class PathStep(google.protobuf.message.Message):
+    """One step into a JSON value."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """A key of an object."""
+    index: builtins.int
+    """A place in a list, from 0, or from -1 for its last item."""
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        index: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["index", b"index", "key", b"key", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["index", b"index", "key", b"key", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["step", b"step"]) -> typing.Literal["key", "index"] | None: ...
+
+Global___PathStep: typing_extensions.TypeAlias = PathStep
+
+@typing.final
+class Comparison(google.protobuf.message.Message):
+    """Compares two formulas. It is neither true nor false where either reads a missing value."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEFT_FIELD_NUMBER: builtins.int
+    OPERATOR_FIELD_NUMBER: builtins.int
+    RIGHT_FIELD_NUMBER: builtins.int
+    operator: Global___Operator.ValueType
+    """One of the six operators from EQ to GE."""
+    @property
+    def left(self) -> Global___Formula:
+        """The number on the left."""
+
+    @property
+    def right(self) -> Global___Formula:
+        """The number on the right."""
+
+    def __init__(
+        self,
+        *,
+        left: Global___Formula | None = ...,
+        operator: Global___Operator.ValueType = ...,
+        right: Global___Formula | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["left", b"left", "right", b"right"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["left", b"left", "operator", b"operator", "right", b"right"]) -> None: ...
+
+Global___Comparison: typing_extensions.TypeAlias = Comparison
+
+@typing.final
+class Formula(google.protobuf.message.Message):
+    """A number for each row. It is missing where an operand is, and where it would not be finite. In a
+    boost, a missing term of a sum adds 0, and so does a missing result.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONSTANT_FIELD_NUMBER: builtins.int
+    FIELD_FIELD_NUMBER: builtins.int
+    MATCHES_FIELD_NUMBER: builtins.int
+    SUM_FIELD_NUMBER: builtins.int
+    PRODUCT_FIELD_NUMBER: builtins.int
+    QUOTIENT_FIELD_NUMBER: builtins.int
+    LOG1P_FIELD_NUMBER: builtins.int
+    DECAY_FIELD_NUMBER: builtins.int
+    KM_FROM_FIELD_NUMBER: builtins.int
+    constant: builtins.float
+    """The same finite number for every row."""
+    @property
+    def field(self) -> Global___FieldValue:
+        """The number in a field. False is 0 and true is 1."""
+
+    @property
+    def matches(self) -> Global___Filter:
+        """1 where the filter matches, and 0 elsewhere."""
+
+    @property
+    def sum(self) -> Global___Formulas:
+        """The sum of one or more formulas."""
+
+    @property
+    def product(self) -> Global___Formulas:
+        """The product of one or more formulas."""
+
+    @property
+    def quotient(self) -> Global___Formulas:
+        """The first of two formulas, divided by the second."""
+
+    @property
+    def log1p(self) -> Global___Formula:
+        """The natural logarithm of 1 plus this."""
+
+    @property
+    def decay(self) -> Global___Decay:
+        """How near a time or a number is to an origin."""
+
+    @property
+    def km_from(self) -> Global___KmFrom:
+        """The distance from a place on Earth."""
+
+    def __init__(
+        self,
+        *,
+        constant: builtins.float = ...,
+        field: Global___FieldValue | None = ...,
+        matches: Global___Filter | None = ...,
+        sum: Global___Formulas | None = ...,
+        product: Global___Formulas | None = ...,
+        quotient: Global___Formulas | None = ...,
+        log1p: Global___Formula | None = ...,
+        decay: Global___Decay | None = ...,
+        km_from: Global___KmFrom | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["constant", b"constant", "decay", b"decay", "field", b"field", "km_from", b"km_from", "log1p", b"log1p", "matches", b"matches", "node", b"node", "product", b"product", "quotient", b"quotient", "sum", b"sum"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["constant", b"constant", "decay", b"decay", "field", b"field", "km_from", b"km_from", "log1p", b"log1p", "matches", b"matches", "node", b"node", "product", b"product", "quotient", b"quotient", "sum", b"sum"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["node", b"node"]) -> typing.Literal["constant", "field", "matches", "sum", "product", "quotient", "log1p", "decay", "km_from"] | None: ...
+
+Global___Formula: typing_extensions.TypeAlias = Formula
+
+@typing.final
+class Formulas(google.protobuf.message.Message):
+    """The operands of an arithmetic operation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FORMULAS_FIELD_NUMBER: builtins.int
+    @property
+    def formulas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Formula]:
+        """The operands, in order."""
+
+    def __init__(
+        self,
+        *,
+        formulas: collections.abc.Iterable[Global___Formula] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["formulas", b"formulas"]) -> None: ...
+
+Global___Formulas: typing_extensions.TypeAlias = Formulas
+
+@typing.final
+class FieldValue(google.protobuf.message.Message):
+    """The value of a field."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIELD_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    field: builtins.str
+    """"id", "label" or the name of a metadata field."""
+    @property
+    def path(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___PathStep]:
+        """For a JSON field, the way to the value."""
+
+    def __init__(
+        self,
+        *,
+        field: builtins.str = ...,
+        path: collections.abc.Iterable[Global___PathStep] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["field", b"field", "path", b"path"]) -> None: ...
+
+Global___FieldValue: typing_extensions.TypeAlias = FieldValue
+
+@typing.final
+class Decay(google.protobuf.message.Message):
+    """1 at the origin, and half as much for each half-life away from it, on either side."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPERAND_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    HALF_LIFE_FIELD_NUMBER: builtins.int
+    half_life: builtins.float
+    """Above 0. For a timestamp field it is in seconds."""
+    @property
+    def operand(self) -> Global___Formula:
+        """A timestamp field, or any formula."""
+
+    @property
+    def origin(self) -> nearkin.v1.data_pb2.Column:
+        """One value: a number, or for a timestamp field a timestamp or ISO 8601 text."""
+
+    def __init__(
+        self,
+        *,
+        operand: Global___Formula | None = ...,
+        origin: nearkin.v1.data_pb2.Column | None = ...,
+        half_life: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["operand", b"operand", "origin", b"origin"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["half_life", b"half_life", "operand", b"operand", "origin", b"origin"]) -> None: ...
+
+Global___Decay: typing_extensions.TypeAlias = Decay
+
+@typing.final
+class KmFrom(google.protobuf.message.Message):
+    """The great-circle distance in kilometres from a point to each row. Angles are in degrees."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LATITUDE_FIELD_NUMBER: builtins.int
+    LONGITUDE_FIELD_NUMBER: builtins.int
+    FROM_LATITUDE_FIELD_NUMBER: builtins.int
+    FROM_LONGITUDE_FIELD_NUMBER: builtins.int
+    from_latitude: builtins.float
+    """The point's latitude, from -90 to 90."""
+    from_longitude: builtins.float
+    """The point's longitude, from -360 to 360."""
+    @property
+    def latitude(self) -> Global___FieldValue:
+        """The rows' latitude."""
+
+    @property
+    def longitude(self) -> Global___FieldValue:
+        """The rows' longitude."""
+
+    def __init__(
+        self,
+        *,
+        latitude: Global___FieldValue | None = ...,
+        longitude: Global___FieldValue | None = ...,
+        from_latitude: builtins.float = ...,
+        from_longitude: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["latitude", b"latitude", "longitude", b"longitude"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["from_latitude", b"from_latitude", "from_longitude", b"from_longitude", "latitude", b"latitude", "longitude", b"longitude"]) -> None: ...
+
+Global___KmFrom: typing_extensions.TypeAlias = KmFrom

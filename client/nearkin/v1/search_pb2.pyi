@@ -79,8 +79,16 @@ class Neighbors(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     TRUNCATED_FIELD_NUMBER: builtins.int
     FOUND_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    UID_FIELD_NUMBER: builtins.int
     plan: builtins.str
     """How they were found, such as "exact" or "ivf widened"; joined by "+" if several plans ran."""
+    cursor: builtins.str
+    """If the request had `after`: what to send as `after` for the next page."""
+    uid: builtins.str
+    """The uid of the collection that was searched."""
     @property
     def counts(self) -> nearkin.v1.data_pb2.Column:
         """The number of rows for each query."""
@@ -109,6 +117,14 @@ class Neighbors(google.protobuf.message.Message):
     def found(self) -> nearkin.v1.data_pb2.Column:
         """For Similar, if unknown ids are skipped: whether each id was found, and so is a query."""
 
+    @property
+    def scores(self) -> nearkin.v1.data_pb2.Column:
+        """With a boost: each row's distance minus its boost. The rows are then in the order of these."""
+
+    @property
+    def vectors(self) -> nearkin.v1.data_pb2.Vectors:
+        """The rows' vectors, if they were asked for."""
+
     def __init__(
         self,
         *,
@@ -120,11 +136,66 @@ class Neighbors(google.protobuf.message.Message):
         plan: builtins.str = ...,
         truncated: nearkin.v1.data_pb2.Column | None = ...,
         found: nearkin.v1.data_pb2.Column | None = ...,
+        scores: nearkin.v1.data_pb2.Column | None = ...,
+        vectors: nearkin.v1.data_pb2.Vectors | None = ...,
+        cursor: builtins.str = ...,
+        uid: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "truncated", b"truncated"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "metadata", b"metadata", "plan", b"plan", "truncated", b"truncated"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "scores", b"scores", "truncated", b"truncated", "vectors", b"vectors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "cursor", b"cursor", "distances", b"distances", "found", b"found", "ids", b"ids", "labels", b"labels", "metadata", b"metadata", "plan", b"plan", "scores", b"scores", "truncated", b"truncated", "uid", b"uid", "vectors", b"vectors"]) -> None: ...
 
 Global___Neighbors: typing_extensions.TypeAlias = Neighbors
+
+@typing.final
+class Cursor(google.protobuf.message.Message):
+    """What a cursor holds, in URL-safe base64. Treat a cursor as opaque: any release may change this."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    SHOWN_FIELD_NUMBER: builtins.int
+    query: builtins.bytes
+    """A digest of the collection's uid and of the query."""
+    @property
+    def shown(self) -> nearkin.v1.data_pb2.Column:
+        """The rows of all the pages so far."""
+
+    def __init__(
+        self,
+        *,
+        query: builtins.bytes = ...,
+        shown: nearkin.v1.data_pb2.Column | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["shown", b"shown"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["query", b"query", "shown", b"shown"]) -> None: ...
+
+Global___Cursor: typing_extensions.TypeAlias = Cursor
+
+@typing.final
+class QueryFilters(google.protobuf.message.Message):
+    """A filter for each query of a batch."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILTERS_FIELD_NUMBER: builtins.int
+    PICKS_FIELD_NUMBER: builtins.int
+    @property
+    def filters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nearkin.v1.filter_pb2.Filter]:
+        """The filters. An empty one matches every row."""
+
+    @property
+    def picks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each query, the place of its filter among those. If unset, each has its own, in order."""
+
+    def __init__(
+        self,
+        *,
+        filters: collections.abc.Iterable[nearkin.v1.filter_pb2.Filter] | None = ...,
+        picks: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["filters", b"filters", "picks", b"picks"]) -> None: ...
+
+Global___QueryFilters: typing_extensions.TypeAlias = QueryFilters
 
 @typing.final
 class Exclusion(google.protobuf.message.Message):
@@ -196,6 +267,11 @@ class SearchRequest(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     VARIETY_FIELD_NUMBER: builtins.int
+    ALL_FIELDS_FIELD_NUMBER: builtins.int
+    WITH_VECTORS_FIELD_NUMBER: builtins.int
+    WHERE_EACH_FIELD_NUMBER: builtins.int
+    BOOST_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
@@ -204,6 +280,12 @@ class SearchRequest(google.protobuf.message.Message):
     """A recall target in place of the collection's."""
     exact: builtins.bool
     """Find the true neighbours."""
+    all_fields: builtins.bool
+    """Return every metadata field."""
+    with_vectors: builtins.bool
+    """Return the rows' vectors."""
+    after: builtins.str
+    """For one query: the cursor of the page before, or empty to start paging."""
     @property
     def queries(self) -> nearkin.v1.data_pb2.Vectors:
         """The query vectors."""
@@ -224,6 +306,14 @@ class SearchRequest(google.protobuf.message.Message):
     def variety(self) -> Global___Variety:
         """How to vary the results."""
 
+    @property
+    def where_each(self) -> Global___QueryFilters:
+        """A filter for each query, in place of `where`."""
+
+    @property
+    def boost(self) -> nearkin.v1.filter_pb2.Formula:
+        """Rank the rows by their distance minus this."""
+
     def __init__(
         self,
         *,
@@ -236,9 +326,16 @@ class SearchRequest(google.protobuf.message.Message):
         exclude: Global___Exclusion | None = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
         variety: Global___Variety | None = ...,
+        all_fields: builtins.bool = ...,
+        with_vectors: builtins.bool = ...,
+        where_each: Global___QueryFilters | None = ...,
+        boost: nearkin.v1.filter_pb2.Formula | None = ...,
+        after: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "exclude", b"exclude", "k", b"k", "queries", b"queries", "recall", b"recall", "variety", b"variety", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "queries", b"queries", "recall", b"recall", "variety", b"variety", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "boost", b"boost", "exclude", b"exclude", "k", b"k", "queries", b"queries", "recall", b"recall", "variety", b"variety", "where", b"where", "where_each", b"where_each"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "all_fields", b"all_fields", "boost", b"boost", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "queries", b"queries", "recall", b"recall", "variety", b"variety", "where", b"where", "where_each", b"where_each", "with_vectors", b"with_vectors"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload
@@ -282,6 +379,9 @@ class WithinRequest(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     RADIUS_FIELD_NUMBER: builtins.int
+    ALL_FIELDS_FIELD_NUMBER: builtins.int
+    WITH_VECTORS_FIELD_NUMBER: builtins.int
+    WHERE_EACH_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     limit: builtins.int
@@ -292,6 +392,10 @@ class WithinRequest(google.protobuf.message.Message):
     """Find the true neighbours."""
     radius: builtins.float
     """The greatest distance, inclusive; required."""
+    all_fields: builtins.bool
+    """Return every metadata field."""
+    with_vectors: builtins.bool
+    """Return the rows' vectors."""
     @property
     def queries(self) -> nearkin.v1.data_pb2.Vectors:
         """The query vectors."""
@@ -308,6 +412,10 @@ class WithinRequest(google.protobuf.message.Message):
     def fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Metadata fields to return."""
 
+    @property
+    def where_each(self) -> Global___QueryFilters:
+        """A filter for each query, in place of `where`."""
+
     def __init__(
         self,
         *,
@@ -320,9 +428,12 @@ class WithinRequest(google.protobuf.message.Message):
         exclude: Global___Exclusion | None = ...,
         fields: collections.abc.Iterable[builtins.str] | None = ...,
         radius: builtins.float | None = ...,
+        all_fields: builtins.bool = ...,
+        with_vectors: builtins.bool = ...,
+        where_each: Global___QueryFilters | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "_recall", b"_recall", "exclude", b"exclude", "limit", b"limit", "queries", b"queries", "radius", b"radius", "recall", b"recall", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "limit", b"limit", "queries", b"queries", "radius", b"radius", "recall", b"recall", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "_recall", b"_recall", "exclude", b"exclude", "limit", b"limit", "queries", b"queries", "radius", b"radius", "recall", b"recall", "where", b"where", "where_each", b"where_each"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit", b"_limit", "_radius", b"_radius", "_recall", b"_recall", "all_fields", b"all_fields", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "limit", b"limit", "queries", b"queries", "radius", b"radius", "recall", b"recall", "where", b"where", "where_each", b"where_each", "with_vectors", b"with_vectors"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_limit", b"_limit"]) -> typing.Literal["limit"] | None: ...
     @typing.overload
@@ -371,6 +482,11 @@ class SimilarRequest(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    ALL_FIELDS_FIELD_NUMBER: builtins.int
+    WITH_VECTORS_FIELD_NUMBER: builtins.int
+    WHERE_EACH_FIELD_NUMBER: builtins.int
+    BOOST_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
@@ -385,6 +501,12 @@ class SimilarRequest(google.protobuf.message.Message):
     """Answer with packed columns."""
     missing: nearkin.v1.data_pb2.Missing.ValueType
     """What an unknown id does. A skipped one has no place in the result."""
+    all_fields: builtins.bool
+    """Return every metadata field."""
+    with_vectors: builtins.bool
+    """Return the rows' vectors."""
+    after: builtins.str
+    """For one id: the cursor of the page before, or empty to start paging."""
     @property
     def ids(self) -> nearkin.v1.data_pb2.Column:
         """The rows to use as queries. Each is left out of its own result."""
@@ -405,6 +527,14 @@ class SimilarRequest(google.protobuf.message.Message):
     def variety(self) -> Global___Variety:
         """How to vary the results."""
 
+    @property
+    def where_each(self) -> Global___QueryFilters:
+        """A filter for each id, in place of `where`."""
+
+    @property
+    def boost(self) -> nearkin.v1.filter_pb2.Formula:
+        """Rank the rows by their distance minus this."""
+
     def __init__(
         self,
         *,
@@ -420,9 +550,16 @@ class SimilarRequest(google.protobuf.message.Message):
         source: builtins.str = ...,
         packed: builtins.bool = ...,
         missing: nearkin.v1.data_pb2.Missing.ValueType = ...,
+        all_fields: builtins.bool = ...,
+        with_vectors: builtins.bool = ...,
+        where_each: Global___QueryFilters | None = ...,
+        boost: nearkin.v1.filter_pb2.Formula | None = ...,
+        after: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "exclude", b"exclude", "ids", b"ids", "k", b"k", "recall", b"recall", "variety", b"variety", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "ids", b"ids", "k", b"k", "missing", b"missing", "packed", b"packed", "recall", b"recall", "source", b"source", "variety", b"variety", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "boost", b"boost", "exclude", b"exclude", "ids", b"ids", "k", b"k", "recall", b"recall", "variety", b"variety", "where", b"where", "where_each", b"where_each"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "all_fields", b"all_fields", "boost", b"boost", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "ids", b"ids", "k", b"k", "missing", b"missing", "packed", b"packed", "recall", b"recall", "source", b"source", "variety", b"variety", "where", b"where", "where_each", b"where_each", "with_vectors", b"with_vectors"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload
@@ -460,6 +597,7 @@ class Examples(google.protobuf.message.Message):
     IDS_FIELD_NUMBER: builtins.int
     VECTORS_FIELD_NUMBER: builtins.int
     WEIGHTS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
     @property
     def ids(self) -> nearkin.v1.data_pb2.Column:
         """Stored rows. They are left out of the result."""
@@ -472,21 +610,26 @@ class Examples(google.protobuf.message.Message):
     def weights(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """A positive weight for each example; equal if unset."""
 
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a batch: how many of the examples belong to each user, in order."""
+
     def __init__(
         self,
         *,
         ids: nearkin.v1.data_pb2.Column | None = ...,
         vectors: nearkin.v1.data_pb2.Vectors | None = ...,
         weights: collections.abc.Iterable[builtins.float] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ids", b"ids", "vectors", b"vectors"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ids", b"ids", "vectors", b"vectors", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "ids", b"ids", "vectors", b"vectors", "weights", b"weights"]) -> None: ...
 
 Global___Examples: typing_extensions.TypeAlias = Examples
 
 @typing.final
 class RecommendRequest(google.protobuf.message.Message):
-    """Finds rows like some examples and unlike others."""
+    """Finds rows like some examples and unlike others, for one user or for each of a batch."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -504,6 +647,11 @@ class RecommendRequest(google.protobuf.message.Message):
     NEGATIVE_FIELD_NUMBER: builtins.int
     STRATEGY_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
+    ALL_FIELDS_FIELD_NUMBER: builtins.int
+    WITH_VECTORS_FIELD_NUMBER: builtins.int
+    WHERE_EACH_FIELD_NUMBER: builtins.int
+    BOOST_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
@@ -519,7 +667,15 @@ class RecommendRequest(google.protobuf.message.Message):
     strategy: Global___Strategy.ValueType
     """How the examples are combined."""
     missing: nearkin.v1.data_pb2.Missing.ValueType
-    """What an unknown example does. At least one positive must be known."""
+    """What an unknown example does. A user must have a known positive, unless it is one of a batch
+    that skips unknown examples. It then gets no rows.
+    """
+    all_fields: builtins.bool
+    """Return every metadata field."""
+    with_vectors: builtins.bool
+    """Return the rows' vectors."""
+    after: builtins.str
+    """For one user: the cursor of the page before, or empty to start paging."""
     @property
     def positive(self) -> Global___Examples:
         """At least one example to be like."""
@@ -544,6 +700,14 @@ class RecommendRequest(google.protobuf.message.Message):
     def negative(self) -> Global___Examples:
         """Examples to be unlike."""
 
+    @property
+    def where_each(self) -> Global___QueryFilters:
+        """A filter for each user, in place of `where`."""
+
+    @property
+    def boost(self) -> nearkin.v1.filter_pb2.Formula:
+        """Rank the rows by their distance minus this."""
+
     def __init__(
         self,
         *,
@@ -561,9 +725,16 @@ class RecommendRequest(google.protobuf.message.Message):
         negative: Global___Examples | None = ...,
         strategy: Global___Strategy.ValueType = ...,
         missing: nearkin.v1.data_pb2.Missing.ValueType = ...,
+        all_fields: builtins.bool = ...,
+        with_vectors: builtins.bool = ...,
+        where_each: Global___QueryFilters | None = ...,
+        boost: nearkin.v1.filter_pb2.Formula | None = ...,
+        after: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "exclude", b"exclude", "k", b"k", "negative", b"negative", "positive", b"positive", "recall", b"recall", "variety", b"variety", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_k", b"_k", "_recall", b"_recall", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "missing", b"missing", "negative", b"negative", "packed", b"packed", "positive", b"positive", "recall", b"recall", "source", b"source", "strategy", b"strategy", "variety", b"variety", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "boost", b"boost", "exclude", b"exclude", "k", b"k", "negative", b"negative", "positive", b"positive", "recall", b"recall", "variety", b"variety", "where", b"where", "where_each", b"where_each"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after", b"_after", "_k", b"_k", "_recall", b"_recall", "after", b"after", "all_fields", b"all_fields", "boost", b"boost", "collection", b"collection", "exact", b"exact", "exclude", b"exclude", "fields", b"fields", "k", b"k", "missing", b"missing", "negative", b"negative", "packed", b"packed", "positive", b"positive", "recall", b"recall", "source", b"source", "strategy", b"strategy", "variety", b"variety", "where", b"where", "where_each", b"where_each", "with_vectors", b"with_vectors"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_k", b"_k"]) -> typing.Literal["k"] | None: ...
     @typing.overload
@@ -580,7 +751,7 @@ class RecommendResponse(google.protobuf.message.Message):
     NEIGHBORS_FIELD_NUMBER: builtins.int
     @property
     def neighbors(self) -> Global___Neighbors:
-        """The rows, as for one query."""
+        """The rows, as for one query for each user."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ from nearkin.v1 import data_pb2 as nearkin_dot_v1_dot_data__pb2
 from nearkin.v1 import filter_pb2 as nearkin_dot_v1_dot_filter__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16nearkin/v1/shard.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"\xb1\x03\n\x10ReadShardRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x0e\n\x06pinned\x18\x04 \x01(\x08\x12#\n\x04read\x18\x05 \x01(\x0e\x32\x15.nearkin.v1.ShardRead\x12!\n\x05where\x18\x06 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06having\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06recall\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x63\x61ll\x18\t \x01(\t\x12\x0f\n\x07\x64ropped\x18\x12 \x01(\r\x12\r\n\x05names\x18\n \x03(\t\x12\x0f\n\x07vectors\x18\x0b \x01(\x08\x12$\n\x07queries\x18\x0c \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\r\n\x05limit\x18\r \x01(\x04\x12\x1f\n\x03ids\x18\x0e \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x06\x63olumn\x18\x0f \x01(\t\x12\r\n\x05\x61\x66ter\x18\x10 \x01(\x03\x12\x12\n\x05until\x18\x11 \x01(\x03H\x02\x88\x01\x01\x42\t\n\x07_havingB\t\n\x07_recallB\x08\n\x06_until\"\xa8\x02\n\x11ReadShardResponse\x12;\n\x07\x63olumns\x18\x01 \x03(\x0b\x32*.nearkin.v1.ReadShardResponse.ColumnsEntry\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\"\n\x06values\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\r\n\x05plans\x18\x04 \x03(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12*\n\x06status\x18\x06 \x01(\x0b\x32\x1a.nearkin.v1.CollectionInfo\x1a\x42\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"}\n\x14MaintainShardRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x10\n\x08optimize\x18\x04 \x01(\x08\x12\r\n\x05start\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"%\n\x15MaintainShardResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08*\xaf\x01\n\tShardRead\x12\x1a\n\x16SHARD_READ_UNSPECIFIED\x10\x00\x12\x18\n\x14SHARD_READ_NEIGHBORS\x10\x01\x12\x12\n\x0eSHARD_READ_GET\x10\x02\x12\x13\n\x0fSHARD_READ_SCAN\x10\x03\x12\x14\n\x10SHARD_READ_COUNT\x10\x04\x12\x16\n\x12SHARD_READ_CLASSES\x10\x05\x12\x15\n\x11SHARD_READ_STATUS\x10\x06\x32\xb2\x01\n\x0bNodeService\x12M\n\tReadShard\x12\x1c.nearkin.v1.ReadShardRequest\x1a\x1d.nearkin.v1.ReadShardResponse\"\x03\x90\x02\x01\x12T\n\rMaintainShard\x12 .nearkin.v1.MaintainShardRequest\x1a!.nearkin.v1.MaintainShardResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16nearkin/v1/shard.proto\x12\nnearkin.v1\x1a\x1cnearkin/v1/collections.proto\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"\xf5\x03\n\x10ReadShardRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x0e\n\x06pinned\x18\x04 \x01(\x08\x12#\n\x04read\x18\x05 \x01(\x0e\x32\x15.nearkin.v1.ShardRead\x12!\n\x05where\x18\x06 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x13\n\x06having\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06recall\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x63\x61ll\x18\t \x01(\t\x12\x0f\n\x07\x64ropped\x18\x12 \x01(\r\x12\r\n\x05names\x18\n \x03(\t\x12\x0f\n\x07vectors\x18\x0b \x01(\x08\x12$\n\x07queries\x18\x0c \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\r\n\x05limit\x18\r \x01(\x04\x12\x1f\n\x03ids\x18\x0e \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x0e\n\x06\x63olumn\x18\x0f \x01(\t\x12\r\n\x05\x61\x66ter\x18\x10 \x01(\x03\x12\x12\n\x05until\x18\x11 \x01(\x03H\x02\x88\x01\x01\x12\"\n\x05\x62oost\x18\x13 \x01(\x0b\x32\x13.nearkin.v1.Formula\x12\x13\n\x06weight\x18\x14 \x01(\x01H\x03\x88\x01\x01\x42\t\n\x07_havingB\t\n\x07_recallB\x08\n\x06_untilB\t\n\x07_weight\"\xa8\x02\n\x11ReadShardResponse\x12;\n\x07\x63olumns\x18\x01 \x03(\x0b\x32*.nearkin.v1.ReadShardResponse.ColumnsEntry\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\"\n\x06values\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\r\n\x05plans\x18\x04 \x03(\t\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12*\n\x06status\x18\x06 \x01(\x0b\x32\x1a.nearkin.v1.CollectionInfo\x1a\x42\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"}\n\x14MaintainShardRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12\x10\n\x08position\x18\x03 \x01(\x04\x12\x10\n\x08optimize\x18\x04 \x01(\x08\x12\r\n\x05start\x18\x05 \x01(\x08\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\"%\n\x15MaintainShardResponse\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08*\xaf\x01\n\tShardRead\x12\x1a\n\x16SHARD_READ_UNSPECIFIED\x10\x00\x12\x18\n\x14SHARD_READ_NEIGHBORS\x10\x01\x12\x12\n\x0eSHARD_READ_GET\x10\x02\x12\x13\n\x0fSHARD_READ_SCAN\x10\x03\x12\x14\n\x10SHARD_READ_COUNT\x10\x04\x12\x16\n\x12SHARD_READ_CLASSES\x10\x05\x12\x15\n\x11SHARD_READ_STATUS\x10\x06\x32\xb2\x01\n\x0bNodeService\x12M\n\tReadShard\x12\x1c.nearkin.v1.ReadShardRequest\x1a\x1d.nearkin.v1.ReadShardResponse\"\x03\x90\x02\x01\x12T\n\rMaintainShard\x12 .nearkin.v1.MaintainShardRequest\x1a!.nearkin.v1.MaintainShardResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,18 +38,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READSHARDRESPONSE_COLUMNSENTRY']._serialized_options = b'8\001'
   _globals['_NODESERVICE'].methods_by_name['ReadShard']._loaded_options = None
   _globals['_NODESERVICE'].methods_by_name['ReadShard']._serialized_options = b'\220\002\001'
-  _globals['_SHARDREAD']._serialized_start=1018
-  _globals['_SHARDREAD']._serialized_end=1193
+  _globals['_SHARDREAD']._serialized_start=1086
+  _globals['_SHARDREAD']._serialized_end=1261
   _globals['_READSHARDREQUEST']._serialized_start=117
-  _globals['_READSHARDREQUEST']._serialized_end=550
-  _globals['_READSHARDRESPONSE']._serialized_start=553
-  _globals['_READSHARDRESPONSE']._serialized_end=849
-  _globals['_READSHARDRESPONSE_COLUMNSENTRY']._serialized_start=783
-  _globals['_READSHARDRESPONSE_COLUMNSENTRY']._serialized_end=849
-  _globals['_MAINTAINSHARDREQUEST']._serialized_start=851
-  _globals['_MAINTAINSHARDREQUEST']._serialized_end=976
-  _globals['_MAINTAINSHARDRESPONSE']._serialized_start=978
-  _globals['_MAINTAINSHARDRESPONSE']._serialized_end=1015
-  _globals['_NODESERVICE']._serialized_start=1196
-  _globals['_NODESERVICE']._serialized_end=1374
+  _globals['_READSHARDREQUEST']._serialized_end=618
+  _globals['_READSHARDRESPONSE']._serialized_start=621
+  _globals['_READSHARDRESPONSE']._serialized_end=917
+  _globals['_READSHARDRESPONSE_COLUMNSENTRY']._serialized_start=851
+  _globals['_READSHARDRESPONSE_COLUMNSENTRY']._serialized_end=917
+  _globals['_MAINTAINSHARDREQUEST']._serialized_start=919
+  _globals['_MAINTAINSHARDREQUEST']._serialized_end=1044
+  _globals['_MAINTAINSHARDRESPONSE']._serialized_start=1046
+  _globals['_MAINTAINSHARDRESPONSE']._serialized_end=1083
+  _globals['_NODESERVICE']._serialized_start=1264
+  _globals['_NODESERVICE']._serialized_end=1442
 # @@protoc_insertion_point(module_scope)

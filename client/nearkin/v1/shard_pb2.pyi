@@ -86,6 +86,8 @@ class ReadShardRequest(google.protobuf.message.Message):
     COLUMN_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
+    BOOST_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """The uid of the collection."""
     shard: builtins.int
@@ -114,6 +116,8 @@ class ReadShardRequest(google.protobuf.message.Message):
     """The value that a scan comes after."""
     until: builtins.int
     """The last value that a scan may reach."""
+    weight: builtins.float
+    """With a boost: the weight of the example that made the queries."""
     @property
     def where(self) -> nearkin.v1.filter_pb2.Filter:
         """Consider only the rows that match."""
@@ -129,6 +133,10 @@ class ReadShardRequest(google.protobuf.message.Message):
     @property
     def ids(self) -> nearkin.v1.data_pb2.Column:
         """Ids to look up."""
+
+    @property
+    def boost(self) -> nearkin.v1.filter_pb2.Formula:
+        """Rank the rows by their distance minus this."""
 
     def __init__(
         self,
@@ -151,15 +159,19 @@ class ReadShardRequest(google.protobuf.message.Message):
         column: builtins.str = ...,
         after: builtins.int = ...,
         until: builtins.int | None = ...,
+        boost: nearkin.v1.filter_pb2.Formula | None = ...,
+        weight: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "until", b"until", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "after", b"after", "call", b"call", "collection", b"collection", "column", b"column", "dropped", b"dropped", "having", b"having", "ids", b"ids", "limit", b"limit", "names", b"names", "pinned", b"pinned", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "_weight", b"_weight", "boost", b"boost", "having", b"having", "ids", b"ids", "queries", b"queries", "recall", b"recall", "until", b"until", "weight", b"weight", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_having", b"_having", "_recall", b"_recall", "_until", b"_until", "_weight", b"_weight", "after", b"after", "boost", b"boost", "call", b"call", "collection", b"collection", "column", b"column", "dropped", b"dropped", "having", b"having", "ids", b"ids", "limit", b"limit", "names", b"names", "pinned", b"pinned", "position", b"position", "queries", b"queries", "read", b"read", "recall", b"recall", "shard", b"shard", "until", b"until", "vectors", b"vectors", "weight", b"weight", "where", b"where"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_having", b"_having"]) -> typing.Literal["having"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_until", b"_until"]) -> typing.Literal["until"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
 Global___ReadShardRequest: typing_extensions.TypeAlias = ReadShardRequest
 
@@ -205,7 +217,7 @@ class ReadShardResponse(google.protobuf.message.Message):
 
     @property
     def values(self) -> nearkin.v1.data_pb2.Column:
-        """The distances, which of the ids exist, or the distinct values."""
+        """The distances or scores, which of the ids exist, or the distinct values."""
 
     @property
     def plans(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:

@@ -1,13 +1,16 @@
-"""Parsing `--where` into a filter. The text is never run."""
+"""Parsing `--where` into a filter, and `--boost` into a formula. The text is never run."""
 
 import ast
 import operator
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from nearkin.core import limits
-from nearkin.core.expressions import Field, Filter, col
+from nearkin.core.expressions import Expression, Field, Filter, Formula, as_expression, col, km_from
 from nearkin.errors import InvalidArgument
+
+T = TypeVar("T")
 
 # Each comparison, and the one to use if the field is on its right.
 _COMPARISONS: dict[type, tuple[Any, Any]] = {
@@ -19,58 +22,131 @@ _COMPARISONS: dict[type, tuple[Any, Any]] = {
     ast.GtE: (operator.ge, operator.le),
     ast.In: (Field.isin, Field.contains),
 }
+_ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+# The methods of a field that take values, and how many.
+_METHODS = {
+    "isin": 1,
+    "contains": 1,
+    "contains_any": 1,
+    "contains_all": 1,
+    "startswith": 1,
+    "is_null": 0,
+    "log1p": 0,
+    "decay": 2,
+}
 _WORDS = {"true": True, "false": False, "null": None}
-_HELP = "write tests such as price < 50, brand in ['a', 'b'] or col('unit price') is None"
+_HELP = {
+    "--where": "write tests such as price < 50, brand in ['a', 'b'], title.startswith('Star'), "
+    "attrs['size'] == 42, km_from(lat, lon, (48.85, 2.35)) < 5 or col('unit price') is None",
+    "--boost": "write a formula such as 0.05 * sales.log1p() + 0.1 * (stock > 0)",
+}
+
+
+class _Misfit(Exception):
+    """A part of the text that has no meaning here."""
 
 
 def parse_where(text: str | None) -> Filter | None:
-    if text is None:
-        return None
-    limits.check("the length of --where", len(text), limits.TEXT_LENGTH)
+    return None if text is None else _parse("--where", text, _filter)
+
+
+def parse_boost(text: str | None) -> Expression | None:
+    return None if text is None else _parse("--boost", text, _expression)
+
+
+def _parse(option: str, text: str, read: Callable[[ast.expr], T]) -> T:
+    limits.check(f"the length of {option}", len(text), limits.TEXT_LENGTH)
     try:
-        return _filter(ast.parse(text.strip(), mode="eval").body)
+        return read(ast.parse(text.strip(), mode="eval").body)
     except SyntaxError as error:
-        raise InvalidArgument(f"--where cannot be read: {error.msg}; {_HELP}") from None
+        raise InvalidArgument(f"{option} cannot be read: {error.msg}; {_HELP[option]}") from None
     except (RecursionError, MemoryError):
-        raise InvalidArgument("--where is nested too deeply") from None
+        raise InvalidArgument(f"{option} is nested too deeply") from None
+    except _Misfit as error:
+        raise InvalidArgument(f"{option} cannot use {error}; {_HELP[option]}") from None
 
 
 def _filter(node: ast.expr) -> Filter:
+    match expression := _expression(node):
+        case Filter():
+            return expression
+        case Field():
+            return expression == True  # noqa: E712
+    raise _misfit(node)
+
+
+def _expression(node: ast.expr) -> Expression:
     match node:
         case ast.BoolOp(op, values):
             join = operator.and_ if isinstance(op, ast.And) else operator.or_
             return reduce(join, map(_filter, values))
         case ast.UnaryOp(ast.Not(), operand):
             return ~_filter(operand)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_expression(operand)
         case ast.Compare(left, tests, rights):
             return reduce(operator.and_, map(_test, [left, *rights], tests, rights))
-    if (field := _field(node)) is not None:
-        return field == True  # noqa: E712
-    raise _misfit(node)
+        case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
+            return cast(Expression, _ARITHMETIC[type(op)](_expression(left), _expression(right)))
+        case ast.Constant(int(number) | float(number)):
+            return as_expression(number)
+        case ast.Call(ast.Name("km_from"), [latitude, longitude, point], []):
+            return km_from(_coordinate(latitude), _coordinate(longitude), _value(point))
+        case ast.Call(ast.Attribute(owner, name), values, []) if _METHODS.get(name) == len(values):
+            if not (method := getattr(_expression(owner), name, None)):
+                raise _misfit(node)
+            return cast(Expression, method(*map(_value, values)))
+    return _field(node)
 
 
 def _test(left: ast.expr, test: ast.cmpop, right: ast.expr) -> Filter:
     if isinstance(test, ast.NotIn | ast.IsNot):
         return ~_test(left, ast.In() if isinstance(test, ast.NotIn) else ast.Is(), right)
-    field, is_turned = _field(left), _field(left) is None
-    if is_turned:
-        field = _field(right)
-    if field is None:
+    is_turned = _is_value(left)
+    subject, other = (right, left) if is_turned else (left, right)
+    formula = None if _is_value(subject) else _expression(subject)
+    # A bare name beside a field is far more often a text that lacks its quotes than a field.
+    is_value = _is_value(other) or (isinstance(other, ast.Name) and isinstance(formula, Field))
+    value = _value(other) if is_value else _expression(other)
+    needs_field = value is None or isinstance(test, ast.In)
+    if not isinstance(formula, Field if needs_field else Formula):
         raise _misfit(ast.Compare(left, [test], [right]))
-    value = _value(left if is_turned else right)
-    if value is None and isinstance(test, ast.Is | ast.Eq | ast.NotEq):
-        return ~field.is_null() if isinstance(test, ast.NotEq) else field.is_null()
-    result: Filter = _COMPARISONS.get(type(test), _COMPARISONS[ast.Eq])[is_turned](field, value)
+    if isinstance(formula, Field) and value is None and type(test) in (ast.Is, ast.Eq, ast.NotEq):
+        return ~formula.is_null() if isinstance(test, ast.NotEq) else formula.is_null()
+    result: Filter = _COMPARISONS.get(type(test), _COMPARISONS[ast.Eq])[is_turned](formula, value)
     return result
 
 
-def _field(node: ast.expr) -> Field | None:
+def _field(node: ast.expr) -> Field:
     match node:
         case ast.Name(name) if name.lower() not in _WORDS:
             return col(name)
         case ast.Call(ast.Name("col"), [ast.Constant(str(name))], []):
             return col(name)
-    return None
+        case ast.Subscript(owner, step):
+            return _field(owner)[_value(step)]
+    raise _misfit(node)
+
+
+def _coordinate(node: ast.expr) -> Field:
+    match node:
+        case ast.Constant(str(name)):
+            return col(name)
+    return _field(node)
+
+
+def _is_value(node: ast.expr) -> bool:
+    match node:
+        case ast.Name(name):
+            return name.lower() in _WORDS
+        case ast.UnaryOp(ast.USub(), ast.Constant()):
+            return True
+    return isinstance(node, ast.Constant | ast.List | ast.Tuple | ast.Set)
 
 
 def _value(node: ast.expr) -> Any:
@@ -78,7 +154,7 @@ def _value(node: ast.expr) -> Any:
         case ast.Name(name) if name.lower() in _WORDS:
             return _WORDS[name.lower()]
         case ast.Name(name):
-            raise InvalidArgument(f"--where compares two fields; for a text, write '{name}'")
+            raise _Misfit(f"the bare name {name}; for a text, write '{name}'")
         case ast.Constant(value):
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
@@ -88,5 +164,5 @@ def _value(node: ast.expr) -> Any:
     raise _misfit(node)
 
 
-def _misfit(node: ast.expr) -> InvalidArgument:
-    return InvalidArgument(f"--where cannot use {limits.quoted(ast.unparse(node))}; {_HELP}")
+def _misfit(node: ast.expr) -> _Misfit:
+    return _Misfit(limits.quoted(ast.unparse(node)))

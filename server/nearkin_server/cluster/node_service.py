@@ -3,6 +3,7 @@
 from typing import Any, cast, get_args
 
 from nearkin.core import limits, wire
+from nearkin.core.columns import ITEM_TYPES
 from nearkin.core.schema import Batch, Schema
 from nearkin.core.vectors import Matrix, checked_lengths, conform
 from nearkin.errors import InvalidArgument
@@ -42,7 +43,7 @@ def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
     params = SearchParams(where_of(request), having, recall, call, request.dropped)
     if having is not None:
         schema.type_of(having)
-    for name in set(names) - {SEQ, CREATED_SEQ}:
+    for name in () if reader.is_empty else set(names) - {SEQ, CREATED_SEQ}:
         for stored in sized_names(name) if name.startswith(TEXT_BYTES) else [name]:
             schema.type_of(stored)
     limit = min(request.limit, 2**40)
@@ -63,7 +64,7 @@ def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
         )
     elif request.read == pb.SHARD_READ_COUNT:
         response.count = reader.count(params)
-    elif request.read == pb.SHARD_READ_CLASSES and schema.type_of(request.column) != "list":
+    elif request.read == pb.SHARD_READ_CLASSES and schema.type_of(request.column) not in ITEM_TYPES:
         wire.write_column(response.values, reader.classes(request.column).labels)
     else:
         raise InvalidArgument("a shard cannot be read in this way")

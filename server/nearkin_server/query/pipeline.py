@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, LABEL
+from nearkin.core.columns import ID, ITEM_TYPES, LABEL, ColumnType
 from nearkin.core.schema import Schema
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Ints
@@ -45,10 +45,11 @@ class Pipeline:
         self.options = options
         self.schema = schema = reader.state.schema
         #: The columns of the result, and those together with any that only a stage needs.
-        self.names = self.working_names = result_names(schema, options.fields)
+        self.names = self.working_names = result_names(schema, options.fields, reader)
         if group_by := options.group_by:
-            if schema.type_of(group_by) == "list":
-                raise InvalidArgument(f"group_by cannot use {group_by!r}, which holds lists")
+            if (type := _type_of(schema, group_by, reader)) in (*ITEM_TYPES, "json"):
+                holds = "JSON" if type == "json" else "lists"
+                raise InvalidArgument(f"group_by cannot use {group_by!r}, which holds {holds}")
             self.working_names = list(dict.fromkeys([*self.names, group_by]))
         if not 0 <= options.diversity <= 1:
             raise InvalidArgument(f"diversity must be from 0 to 1, but is {options.diversity}")
@@ -90,10 +91,18 @@ class Pipeline:
         return found
 
 
-def result_names(schema: Schema, fields: Sequence[str]) -> list[str]:
+def result_names(schema: Schema, fields: Sequence[str], reader: Reader | None = None) -> list[str]:
     """The columns that a search returns when it is asked for these fields."""
     limits.check("the number of fields", len(fields), limits.FIELDS)
     for name in fields:
-        schema.type_of(name)
+        _type_of(schema, name, reader)
     names = [ID, LABEL] if LABEL in schema.types else [ID]
     return names + [name for name in dict.fromkeys(fields) if name not in (ID, LABEL)]
+
+
+def _type_of(schema: Schema, name: str, reader: Reader | None) -> ColumnType:
+    """A collection that has no rows may not know a field yet, and there is nothing to read."""
+    if name not in schema.types and name != LABEL and reader and not reader.count(SearchParams()):
+        limits.check_name("a field's name", name)
+        return "null"
+    return schema.type_of(name)

@@ -54,7 +54,7 @@ class RecommendPlan(NamedTuple):
 
 
 def prepare(reader: Reader, options: SearchOptions, strategy: Strategy) -> RecommendPlan:
-    names = result_names(reader.state.schema, options.fields)
+    names = result_names(reader.state.schema, options.fields, reader)
     if strategy == "best":
         # Fields can be long, so they are read only for the rows that are returned.
         options = options._replace(fields=(), params=options.params._replace(call="best"))

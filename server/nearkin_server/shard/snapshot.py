@@ -47,6 +47,10 @@ class Snapshot:
         """
         return tuple(segment.layout for segment in self.segments if not segment.is_small)
 
+    @cached_property
+    def is_empty(self) -> bool:
+        return not any(segment.live.count for segment in self.segments)
+
     def prepared(self, key: Hashable) -> Slot:
         return self._plans(key)
 
@@ -57,7 +61,9 @@ class Snapshot:
 
     def prepare_search(self, params: SearchParams, names: Sequence[str]) -> Nearest:
         schema = self.state.schema
-        goal = Goal(params.recall or schema.settings.recall, params.call)
+        # An index may outlast the change to "flat" by a while.
+        recall = 1 if schema.settings.index == "flat" else params.recall or schema.settings.recall
+        goal = Goal(recall, params.call)
         columns = ColumnReader(schema, self.segments, names)
         return SegmentSearch(self.segments, self._allowed(params), goal, columns).nearest
 
@@ -149,7 +155,11 @@ class Snapshot:
 
     def _allowed(self, params: SearchParams) -> list[Allowed]:
         where, having = params.where, params.having
-        condition = None if where is None else compile_filter(where, self.state.schema)
+        # Without rows nothing matches, though the filter's fields may be unknown as yet. If
+        # another shard has rows, that one refuses a wrong filter.
+        if where is None or self.is_empty:
+            return [segment.allowed(None, having) for segment in self.segments]
+        condition = compile_filter(where, self.state.schema)
         return [segment.allowed(condition, having) for segment in self.segments]
 
 
