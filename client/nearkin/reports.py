@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nearkin.errors import FailedPrecondition
 
 Task = Literal["classify", "regress"]
+Scoring = Literal["accuracy", "balanced_accuracy", "f1_macro", "r2"]
 Doubles = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
@@ -20,13 +21,14 @@ class Curve:
 
     vote: str
     temperature: float | None
+    balanced: bool
     #: ``scores[k - 1]`` is the score with k voters.
     scores: Doubles
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """How well stored rows are predicted from the others. A score is accuracy, or R².
+    """How well stored rows are predicted from the others.
 
     All figures but ``score`` keep a row's exact copies from voting on it.
     """
@@ -36,6 +38,11 @@ class Evaluation:
     k: int
     vote: str
     temperature: float | None
+    balanced: bool
+    #: What the scores are.
+    scoring: Scoring
+    #: The score of always guessing the commonest class, or the mean.
+    baseline: float
     #: The score to expect. Each row is predicted by the choice that other rows made, so picking
     #: the best of many does not inflate it.
     score: float

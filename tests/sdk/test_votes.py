@@ -125,7 +125,7 @@ def test_many_classes_and_a_split_batch(create):
         ("classify", {"vote": "best"}, "one of"),
         ("classify", {"temperature": 1}, "is for"),
         ("classify", {"vote": "softmax", "temperature": 0}, "above 0"),
-        ("classify", {"target": "tags"}, "lists"),
+        ("classify", {"target": "tags"}, "list values"),
         ("classify", {"target": "nope"}, "no field"),
         ("regress", {}, "needs numbers"),
         ("regress", {"vote": "majority", "target": "id"}, "not for regress"),

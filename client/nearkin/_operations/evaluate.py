@@ -9,7 +9,17 @@ from nearkin.core import limits, wire
 from nearkin.core.arguments import integer, number, text
 from nearkin.core.expressions import Filter
 from nearkin.core.rpc import Rpc, request_id
-from nearkin.reports import Audit, Curve, Duplicates, Evaluation, Finding, SuspectLabels, Task
+from nearkin.core.wire.votes import SCORING, read_choice, read_rule
+from nearkin.reports import (
+    Audit,
+    Curve,
+    Duplicates,
+    Evaluation,
+    Finding,
+    Scoring,
+    SuspectLabels,
+    Task,
+)
 from nearkin.v1 import evaluate_pb2 as pb
 
 
@@ -17,6 +27,7 @@ def evaluate(
     self: Handle,
     *,
     apply: bool = False,
+    scoring: Scoring | None = None,
     task: Task | None = None,
     target: str | None = None,
     where: Filter | None = None,
@@ -27,11 +38,15 @@ def evaluate(
 
     Args:
         apply: Make the best choice the default of ``classify`` or ``regress``.
-        task: By default ``"regress"`` for float labels, and else ``"classify"``.
+        scoring: ``"accuracy"`` or ``"r2"`` by default. ``"balanced_accuracy"`` and ``"f1_macro"``
+            count every class alike, and try balanced votes too.
+        task: By default ``"regress"`` for floats, and ``"classify"`` for text and booleans. Whole
+            numbers are judged by the rows, and refused if they could be either.
         target: A metadata field to predict in place of the label.
         sample: The most rows to predict. All rows vote.
     """
     request = pb.EvaluateRequest(sample=integer("sample", sample, limits.SAMPLE))
+    request.scoring = SCORING.number(scoring)
     _set_subject(request, self, task, target, where)
     response: pb.EvaluateResponse = yield Rpc("Evaluate", request, timeout)
     if apply:
@@ -48,13 +63,14 @@ def evaluate(
     )
     return Evaluation(
         task=wire.TASK.name(response.task) or "classify",
-        k=response.best.k,
-        **_rule(response.best),
+        **read_choice(response.best),
+        scoring=SCORING.name(response.scoring) or "accuracy",
+        baseline=response.baseline,
         score=response.score,
         copies=response.copies,
         score_without_copies=response.score_without_copies,
         rows=response.rows,
-        grid=[Curve(**_rule(curve), scores=np.array(curve.scores)) for curve in response.curves],
+        grid=[Curve(**read_rule(own), scores=np.array(own.scores)) for own in response.curves],
         mae=wire.optional(response, "mae"),
         rmse=wire.optional(response, "rmse"),
         r2=response.score_without_copies if response.HasField("rmse") else None,
@@ -115,8 +131,3 @@ def _set_subject(
     request.collection, request.task = handle.name, wire.TASK.number(task)
     request.target = "" if target is None else text("target", target)
     wire.write_filter(request.where, where)
-
-
-def _rule(message: pb.VoteChoice | pb.Curve) -> dict[str, Any]:
-    vote = wire.VOTE.name(message.vote)
-    return {"vote": vote, "temperature": wire.optional(message, "temperature")}

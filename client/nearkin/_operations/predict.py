@@ -31,6 +31,7 @@ def classify(
     vote: Literal["majority", "weighted", "softmax"] | None = None,
     ties: Literal["nearest", "smallest"] = "nearest",
     temperature: float | None = None,
+    balanced: bool | None = None,
     target: str | None = None,
     where: Filter | None = None,
     recall: float | None = None,
@@ -48,14 +49,17 @@ def classify(
         ties: Among labels with equal votes, the one with the ``"nearest"`` voter wins, or the
             ``"smallest"`` one, as in scikit-learn.
         temperature: By default it comes from the spacing of the stored rows.
+        balanced: Divide each voter's weight by the size of its class, so that small classes can
+            win. By default what ``evaluate`` stored; else False.
         target: A metadata field to predict in place of the label.
         explain: Return the voters too, as ``neighbors``.
-        coverage: Also return ``sets`` of labels that hold the true one this often, such as 0.9.
+        coverage: Also return ``sets`` of labels that hold the true one this often, such as 0.9,
+            whichever class that is.
 
     See ``search`` for the other options.
     """
     options = _classify_options(
-        self.name, ties, k, vote, temperature, target, recall, exact, explain, coverage
+        self.name, ties, balanced, k, vote, temperature, target, recall, exact, explain, coverage
     ) + where_field("Classify", where)
     key = (self.name, target or "")
     digest, classes = self._known_classes.get(key, _NO_CLASSES)
@@ -101,8 +105,10 @@ def regress(
 
 
 @prepared
-def _classify_options(collection: str, ties: str, *shared: Any) -> Message:
+def _classify_options(collection: str, ties: str, balanced: bool | None, *shared: Any) -> Message:
     request = pb.ClassifyRequest(collection=collection, ties=wire.TIES.number(ties))
+    if balanced is not None:
+        request.balanced = bool(balanced)
     return _with_options(request, *shared)
 
 

@@ -29,7 +29,9 @@ class _Task:
 class _TaskEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     TASK_UNSPECIFIED: _Task.ValueType  # 0
-    """Regress if the values are floats, and else classify."""
+    """Regress for floats, and classify for text and booleans. Whole numbers are judged by the rows,
+    and refused if they could be either. To SetDefaultVote they are classes.
+    """
     TASK_CLASSIFY: _Task.ValueType  # 1
     """A class."""
     TASK_REGRESS: _Task.ValueType  # 2
@@ -39,12 +41,46 @@ class Task(_Task, metaclass=_TaskEnumTypeWrapper):
     """What is predicted."""
 
 TASK_UNSPECIFIED: Task.ValueType  # 0
-"""Regress if the values are floats, and else classify."""
+"""Regress for floats, and classify for text and booleans. Whole numbers are judged by the rows,
+and refused if they could be either. To SetDefaultVote they are classes.
+"""
 TASK_CLASSIFY: Task.ValueType  # 1
 """A class."""
 TASK_REGRESS: Task.ValueType  # 2
 """A number."""
 Global___Task: typing_extensions.TypeAlias = Task
+
+class _Scoring:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ScoringEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Scoring.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SCORING_UNSPECIFIED: _Scoring.ValueType  # 0
+    """Accuracy for classes, and R-squared for numbers."""
+    SCORING_ACCURACY: _Scoring.ValueType  # 1
+    """The share of rows that are predicted rightly."""
+    SCORING_BALANCED_ACCURACY: _Scoring.ValueType  # 2
+    """The mean of the classes' recalls."""
+    SCORING_F1_MACRO: _Scoring.ValueType  # 3
+    """The mean of the classes' F1 scores."""
+    SCORING_R2: _Scoring.ValueType  # 4
+    """R-squared."""
+
+class Scoring(_Scoring, metaclass=_ScoringEnumTypeWrapper):
+    """How predictions are scored, as in scikit-learn."""
+
+SCORING_UNSPECIFIED: Scoring.ValueType  # 0
+"""Accuracy for classes, and R-squared for numbers."""
+SCORING_ACCURACY: Scoring.ValueType  # 1
+"""The share of rows that are predicted rightly."""
+SCORING_BALANCED_ACCURACY: Scoring.ValueType  # 2
+"""The mean of the classes' recalls."""
+SCORING_F1_MACRO: Scoring.ValueType  # 3
+"""The mean of the classes' F1 scores."""
+SCORING_R2: Scoring.ValueType  # 4
+"""R-squared."""
+Global___Scoring: typing_extensions.TypeAlias = Scoring
 
 @typing.final
 class VoteChoice(google.protobuf.message.Message):
@@ -55,21 +91,25 @@ class VoteChoice(google.protobuf.message.Message):
     K_FIELD_NUMBER: builtins.int
     VOTE_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
+    BALANCED_FIELD_NUMBER: builtins.int
     k: builtins.int
     """The number of voters."""
     vote: nearkin.v1.predict_pb2.Vote.ValueType
     """How they are weighted."""
     temperature: builtins.float
     """For softmax."""
+    balanced: builtins.bool
+    """Whether each voter's weight is divided by the size of its class."""
     def __init__(
         self,
         *,
         k: builtins.int = ...,
         vote: nearkin.v1.predict_pb2.Vote.ValueType = ...,
         temperature: builtins.float | None = ...,
+        balanced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "k", b"k", "temperature", b"temperature", "vote", b"vote"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "balanced", b"balanced", "k", b"k", "temperature", b"temperature", "vote", b"vote"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 Global___VoteChoice: typing_extensions.TypeAlias = VoteChoice
@@ -85,6 +125,7 @@ class EvaluateRequest(google.protobuf.message.Message):
     TARGET_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
     SAMPLE_FIELD_NUMBER: builtins.int
+    SCORING_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     task: Global___Task.ValueType
@@ -93,6 +134,8 @@ class EvaluateRequest(google.protobuf.message.Message):
     """A metadata field to predict in place of the label."""
     sample: builtins.int
     """The most rows to predict. The default is 10,000."""
+    scoring: Global___Scoring.ValueType
+    """What to choose by. Balanced votes are tried too if it is a mean over classes."""
     @property
     def where(self) -> nearkin.v1.filter_pb2.Filter:
         """Consider only the rows that match."""
@@ -105,9 +148,10 @@ class EvaluateRequest(google.protobuf.message.Message):
         target: builtins.str = ...,
         where: nearkin.v1.filter_pb2.Filter | None = ...,
         sample: builtins.int | None = ...,
+        scoring: Global___Scoring.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_sample", b"_sample", "sample", b"sample", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_sample", b"_sample", "collection", b"collection", "sample", b"sample", "target", b"target", "task", b"task", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_sample", b"_sample", "collection", b"collection", "sample", b"sample", "scoring", b"scoring", "target", b"target", "task", b"task", "where", b"where"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_sample", b"_sample"]) -> typing.Literal["sample"] | None: ...
 
 Global___EvaluateRequest: typing_extensions.TypeAlias = EvaluateRequest
@@ -121,10 +165,13 @@ class Curve(google.protobuf.message.Message):
     VOTE_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     SCORES_FIELD_NUMBER: builtins.int
+    BALANCED_FIELD_NUMBER: builtins.int
     vote: nearkin.v1.predict_pb2.Vote.ValueType
     """The vote."""
     temperature: builtins.float
     """For softmax."""
+    balanced: builtins.bool
+    """Whether the vote is balanced."""
     @property
     def scores(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Its score at k = 1, 2 and so on, with each row's exact copies left out too."""
@@ -135,16 +182,17 @@ class Curve(google.protobuf.message.Message):
         vote: nearkin.v1.predict_pb2.Vote.ValueType = ...,
         temperature: builtins.float | None = ...,
         scores: collections.abc.Iterable[builtins.float] | None = ...,
+        balanced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "scores", b"scores", "temperature", b"temperature", "vote", b"vote"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "balanced", b"balanced", "scores", b"scores", "temperature", b"temperature", "vote", b"vote"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 Global___Curve: typing_extensions.TypeAlias = Curve
 
 @typing.final
 class EvaluateResponse(google.protobuf.message.Message):
-    """A score is accuracy or R-squared."""
+    """How well each k and vote predicts."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -162,6 +210,8 @@ class EvaluateResponse(google.protobuf.message.Message):
     CONFUSION_COUNTS_FIELD_NUMBER: builtins.int
     MAE_FIELD_NUMBER: builtins.int
     RMSE_FIELD_NUMBER: builtins.int
+    SCORING_FIELD_NUMBER: builtins.int
+    BASELINE_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """The uid of the collection, to store the choice under."""
     task: Global___Task.ValueType
@@ -178,6 +228,10 @@ class EvaluateResponse(google.protobuf.message.Message):
     """For numbers: the mean absolute error."""
     rmse: builtins.float
     """For numbers: the root of the mean squared error."""
+    scoring: Global___Scoring.ValueType
+    """What the scores are."""
+    baseline: builtins.float
+    """The score of always guessing the commonest class, or the mean."""
     @property
     def curves(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Curve]:
         """Every vote's scores."""
@@ -219,9 +273,11 @@ class EvaluateResponse(google.protobuf.message.Message):
         confusion_counts: collections.abc.Iterable[builtins.int] | None = ...,
         mae: builtins.float | None = ...,
         rmse: builtins.float | None = ...,
+        scoring: Global___Scoring.ValueType = ...,
+        baseline: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_mae", b"_mae", "_rmse", b"_rmse", "best", b"best", "classes", b"classes", "mae", b"mae", "rmse", b"rmse"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_mae", b"_mae", "_rmse", b"_rmse", "best", b"best", "classes", b"classes", "confusion_counts", b"confusion_counts", "confusion_predicted", b"confusion_predicted", "confusion_true", b"confusion_true", "copies", b"copies", "curves", b"curves", "mae", b"mae", "rmse", b"rmse", "rows", b"rows", "score", b"score", "score_without_copies", b"score_without_copies", "task", b"task", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_mae", b"_mae", "_rmse", b"_rmse", "baseline", b"baseline", "best", b"best", "classes", b"classes", "confusion_counts", b"confusion_counts", "confusion_predicted", b"confusion_predicted", "confusion_true", b"confusion_true", "copies", b"copies", "curves", b"curves", "mae", b"mae", "rmse", b"rmse", "rows", b"rows", "score", b"score", "score_without_copies", b"score_without_copies", "scoring", b"scoring", "task", b"task", "uid", b"uid"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_mae", b"_mae"]) -> typing.Literal["mae"] | None: ...
     @typing.overload

@@ -88,6 +88,7 @@ class Poll(google.protobuf.message.Message):
     TEMPERATURE_FIELD_NUMBER: builtins.int
     NEAREST_DISTANCE_FIELD_NUMBER: builtins.int
     NEIGHBORS_FIELD_NUMBER: builtins.int
+    BALANCED_FIELD_NUMBER: builtins.int
     k: builtins.int
     """The k that was asked for."""
     voters: builtins.int
@@ -96,6 +97,8 @@ class Poll(google.protobuf.message.Message):
     """The vote that was used."""
     temperature: builtins.float
     """The temperature that was used, for softmax."""
+    balanced: builtins.bool
+    """Whether the vote was balanced."""
     @property
     def nearest_distance(self) -> nearkin.v1.data_pb2.Column:
         """The distance from each query to its nearest voter."""
@@ -113,9 +116,10 @@ class Poll(google.protobuf.message.Message):
         temperature: builtins.float | None = ...,
         nearest_distance: nearkin.v1.data_pb2.Column | None = ...,
         neighbors: nearkin.v1.search_pb2.Neighbors | None = ...,
+        balanced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "nearest_distance", b"nearest_distance", "neighbors", b"neighbors", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "k", b"k", "nearest_distance", b"nearest_distance", "neighbors", b"neighbors", "temperature", b"temperature", "vote", b"vote", "voters", b"voters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "balanced", b"balanced", "k", b"k", "nearest_distance", b"nearest_distance", "neighbors", b"neighbors", "temperature", b"temperature", "vote", b"vote", "voters", b"voters"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
 
 Global___Poll: typing_extensions.TypeAlias = Poll
@@ -139,6 +143,7 @@ class ClassifyRequest(google.protobuf.message.Message):
     TIES_FIELD_NUMBER: builtins.int
     KNOWN_CLASSES_FIELD_NUMBER: builtins.int
     COVERAGE_FIELD_NUMBER: builtins.int
+    BALANCED_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     k: builtins.int
@@ -162,7 +167,11 @@ class ClassifyRequest(google.protobuf.message.Message):
     known_classes: builtins.str
     """Set this to get the list of classes: to the digest of the list that you hold, or to ""."""
     coverage: builtins.float
-    """Also return label sets that hold the true label this often; between 0 and 1."""
+    """Also return label sets that hold the true label this often, for each class; between 0 and 1."""
+    balanced: builtins.bool
+    """Divide each voter's weight by the size of its class, so that small classes can win. The default
+    is what SetDefaultVote stored, or else false.
+    """
     @property
     def queries(self) -> nearkin.v1.data_pb2.Vectors:
         """The query vectors."""
@@ -187,9 +196,12 @@ class ClassifyRequest(google.protobuf.message.Message):
         ties: Global___Ties.ValueType = ...,
         known_classes: builtins.str | None = ...,
         coverage: builtins.float | None = ...,
+        balanced: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "coverage", b"coverage", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "collection", b"collection", "coverage", b"coverage", "exact", b"exact", "explain", b"explain", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "ties", b"ties", "vote", b"vote", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_balanced", b"_balanced", "_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "balanced", b"balanced", "coverage", b"coverage", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "temperature", b"temperature", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_balanced", b"_balanced", "_coverage", b"_coverage", "_k", b"_k", "_known_classes", b"_known_classes", "_recall", b"_recall", "_temperature", b"_temperature", "balanced", b"balanced", "collection", b"collection", "coverage", b"coverage", "exact", b"exact", "explain", b"explain", "k", b"k", "known_classes", b"known_classes", "queries", b"queries", "recall", b"recall", "target", b"target", "temperature", b"temperature", "ties", b"ties", "vote", b"vote", "where", b"where"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_balanced", b"_balanced"]) -> typing.Literal["balanced"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_coverage", b"_coverage"]) -> typing.Literal["coverage"] | None: ...
     @typing.overload

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 import nearkin
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.output import printable
+from nearkin_server.cli.reports import SCORE_NAMES, vote_name
 from nearkin_server.space.metrics import METRICS
 
 _CLASSES = 10
@@ -52,12 +53,14 @@ def _scores(axes: Any, report: nearkin.Evaluation, name: str) -> None:
     best = max(softmax, key=lambda curve: curve.scores.max())
     for curve in report.grid:
         is_faint = curve in softmax and curve is not best
-        label = f"softmax, temperature {curve.temperature:.3g}" if curve is best else curve.vote
+        label = vote_name(curve) + (
+            f", temperature {curve.temperature:.3g}" if curve is best else ""
+        )
         style = {"color": "0.85", "zorder": 1} if is_faint else {"label": label}
         axes.plot(np.arange(len(curve.scores)) + 1, curve.scores, **style)
     peak = max(curve.scores.max() for curve in report.grid)
-    axes.plot(report.k, peak, "k*", markersize=11, label=f"best: k={report.k}, {report.vote}")
-    score = "accuracy" if report.task == "classify" else "R²"
+    axes.plot(report.k, peak, "k*", markersize=11, label=f"best: k={report.k}, {vote_name(report)}")
+    score = SCORE_NAMES[report.scoring]
     axes.set(xlabel="k", ylabel=score, title=f"{name}: leave-one-out {score}")
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=4, frameon=False)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from nearkin.errors import FailedPrecondition
+from nearkin.reports import Scoring
 from nearkin_server.cli.files import check_new
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.queries import Target
@@ -16,8 +17,15 @@ if TYPE_CHECKING:
     from nearkin import Evaluation
 
 Task = Annotated[
-    Literal["classify", "regress"] | None, typer.Option(help="By default, regress for floats.")
+    Literal["classify", "regress"] | None, typer.Option(help="By default, judged by the labels.")
 ]
+ScoringOption = Annotated[Scoring | None, typer.Option(help="By default, accuracy or r2.")]
+SCORE_NAMES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "f1_macro": "macro F1",
+    "r2": "R²",
+}
 _SHOWN = 20
 
 
@@ -29,6 +37,7 @@ def evaluate(
         bool, typer.Option("--apply", help="Make the best choice the default.")
     ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw it in a .png, .svg or .pdf file.")] = None,
+    scoring: ScoringOption = None,
     task: Task = None,
     target: Target = None,
     where: Where = None,
@@ -43,7 +52,7 @@ def evaluate(
     handle, condition = session.collection(name or collection), parse_where(where)
     with session.out.working("Evaluating"):
         report = handle.evaluate(
-            apply=apply, task=task, target=target, where=condition, sample=sample
+            apply=apply, scoring=scoring, task=task, target=target, where=condition, sample=sample
         )
         if plot:
             from nearkin_server.cli.plot import draw
@@ -61,10 +70,10 @@ def evaluate(
 
 
 def _show(out: Output, report: "Evaluation") -> None:
-    score = "accuracy" if report.task == "classify" else "R²"
+    score = SCORE_NAMES[report.scoring]
     curves = [
-        [curve.vote, curve.temperature, int(curve.scores.argmax()) + 1, f"{curve.scores.max():.4f}"]
-        for curve in report.grid
+        [vote_name(own), own.temperature, int(own.scores.argmax()) + 1, f"{own.scores.max():.4f}"]
+        for own in report.grid
     ]
     out.table(
         ["vote", "temperature", "best k", score], curves, f"{report.rows:,} rows, each left out"
@@ -86,7 +95,14 @@ def _show(out: Output, report: "Evaluation") -> None:
             f"{report.copies:.1%} of the rows have an exact copy. "
             f"Without those votes, {score} is {report.score_without_copies:.4f}."
         )
-    out.say(f"Best: k={report.k} with the {report.vote} vote. Expect {score} {report.score:.4f}.")
+    out.say(
+        f"Best: k={report.k} with the {vote_name(report)} vote. Expect {score} {report.score:.4f}; "
+        f"always guessing gives {report.baseline:.4f}."
+    )
+
+
+def vote_name(choice: Any) -> str:
+    return f"balanced {choice.vote}" if choice.balanced else str(choice.vote)
 
 
 def audit(

@@ -2,22 +2,20 @@
 
 import math
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from nearkin.core import limits
-from nearkin.core.columns import LABEL
+from nearkin.core.columns import LABEL, SCALAR_TYPES
 from nearkin.core.limits import quoted
 from nearkin.core.schema import Schema
 from nearkin.errors import FailedPrecondition, InvalidArgument
-from nearkin_server.predict.votes import Vote
+from nearkin_server.predict.scoring import SCORINGS, Scoring
+from nearkin_server.predict.votes import PLAIN_VOTES, Vote
+from nearkin_server.predict.votes import Task as Task
 from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
-from nearkin_server.storage.column_types import COLUMN_TYPES
 from nearkin_server.storage.entries import CollectionState, DefaultVote
 
-Task = Literal["classify", "regress"]
-
-PLAIN_VOTES: dict[Task, Vote] = {"classify": "majority", "regress": "mean"}
 _DEFAULT_K = 5
 
 
@@ -29,6 +27,7 @@ class VoteOptions(NamedTuple):
     k: int | None = None
     vote: Vote | None = None
     temperature: float | None = None
+    balanced: bool | None = None
     explain: bool = False
     coverage: float | None = None
 
@@ -36,11 +35,18 @@ class VoteOptions(NamedTuple):
 def task_for(schema: Schema, target: str, stated: Task | None) -> Task:
     type = schema.type_of(target)
     task = stated or ("regress" if type == "float" else "classify")
-    if task == "regress" and COLUMN_TYPES[type].is_text:
+    if type not in SCALAR_TYPES:
+        raise InvalidArgument(f"{quoted(target)} holds {type} values, which cannot be predicted")
+    if task == "regress" and type == "string":
         raise InvalidArgument(f"regress needs numbers, but {quoted(target)} holds {type} values")
-    if COLUMN_TYPES[type].is_list:
-        raise InvalidArgument(f"{quoted(target)} holds lists, which cannot be classes")
     return task
+
+
+def scoring_for(task: Task, stated: Scoring | None) -> Scoring:
+    if stated and stated not in SCORINGS[task]:
+        choices = ", ".join(map(repr, SCORINGS[task]))
+        raise InvalidArgument(f'scoring="{stated}" is not for {task}; use {choices}')
+    return stated or SCORINGS[task][0]
 
 
 def settle(state: CollectionState, task: Task, options: VoteOptions) -> DefaultVote:
@@ -61,7 +67,10 @@ def settle(state: CollectionState, task: Task, options: VoteOptions) -> DefaultV
     if options.coverage is not None and not 0 < options.coverage < 1:
         raise InvalidArgument(f"coverage must be between 0 and 1, but is {options.coverage}")
     k = default.k if options.k is None else limits.check("k", options.k, limits.K, 1)
-    return DefaultVote(k, vote, temperature)
+    balanced = default.balanced if options.balanced is None else options.balanced
+    if balanced and task != "classify":
+        raise InvalidArgument("balanced is for classes, not for numbers")
+    return DefaultVote(k, vote, temperature, balanced)
 
 
 def with_default_vote(

@@ -6,8 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
-from nearkin_server.predict.votes import Ties, Vote
+from nearkin_server.predict import scoring as scores
+from nearkin_server.predict import votes
+from nearkin_server.predict.left_out import Voters
+from nearkin_server.predict.scoring import Scoring
+from nearkin_server.predict.votes import PLAIN_VOTES, Task, Ties, Vote
 
 LARGEST_K = 64
 #: Softmax is tried at these multiples of the data's own temperature.
@@ -22,12 +27,45 @@ class Rule(NamedTuple):
 
     vote: Vote
     temperature: float | None = None
+    balanced: bool = False
+
+    def weigh(self, voters: Voters, class_weights: Doubles | None) -> Doubles:
+        weights = votes.weights(voters.distances, self.vote, self.temperature)
+        if self.balanced:
+            assert class_weights is not None
+            weights *= class_weights[voters.values]
+        return weights
 
 
-def rules_to_try(plain: Vote, weighted: bool, temperature: float) -> list[Rule]:
-    """The simplest come first, and so win a tie."""
-    softmax = [Rule("softmax", temperature * factor) for factor in _TEMPERATURES]
-    return [Rule(plain), *[Rule("weighted")] * weighted, *softmax]
+def rules_to_try(task: Task, scoring: Scoring, distances: Doubles, weighted: bool) -> list[Rule]:
+    """The rules for voters at these distances. The simplest come first, and so win a tie."""
+    temperature = votes.natural_temperature(distances[:, :10])
+    rules = [Rule(PLAIN_VOTES[task]), Rule("weighted")] if weighted else [Rule(PLAIN_VOTES[task])]
+    rules += [Rule("softmax", temperature * factor) for factor in _TEMPERATURES]
+    if scoring in scores.BY_CLASS:
+        rules += [rule._replace(balanced=True) for rule in rules]
+    return rules
+
+
+def predictions(
+    task: Task, voters: Voters, rules: list[Rule], class_weights: Doubles | None = None
+) -> NDArray[Any]:
+    """What each rule predicts, of shape (rules, rows, k). No class may weigh more than 1."""
+    result = np.empty((len(rules), *voters.values.shape), voters.values.dtype)
+
+    def predict(rows: slice) -> None:
+        some = Voters(voters.distances[rows], voters.values[rows])
+        under: Callable[[Doubles], NDArray[Any]] = (
+            running_winners(some.values, "nearest")
+            if task == "classify"
+            else running_means(some.values)
+        )
+        for number, rule in enumerate(rules):
+            result[number, rows] = under(rule.weigh(some, class_weights))
+
+    if len(voters.values):
+        workers.in_chunks(predict, len(voters.values), result.size * 4e-8, most=512)
+    return result
 
 
 def running_winners(classes: Ints, ties: Ties) -> Callable[[Doubles], Ints]:
@@ -47,9 +85,9 @@ def running_winners(classes: Ints, ties: Ties) -> Callable[[Doubles], Ints]:
     class_at = classes if ties == "nearest" else voted
 
     def winners(weights: Doubles) -> Ints:
-        votes = (weights * _UNIT).astype(np.int64).take(order)
-        sums = votes.cumsum()  # an overflow cancels out in the differences
-        totals = (sums - (sums - votes).take(run)).take(back).reshape(rows, k)
+        cast = (weights * _UNIT).astype(np.int64).take(order)
+        sums = cast.cumsum()  # an overflow cancels out in the differences
+        totals = (sums - (sums - cast).take(run)).take(back).reshape(rows, k)
         best = np.maximum.accumulate(totals, axis=1)
         new_leads = (np.diff(best, axis=1, prepend=-1) > 0).cumsum(axis=1)
         claims = np.where(totals == best, new_leads * k + (k - 1 - place), 0)
@@ -66,7 +104,7 @@ def running_means(values: Doubles) -> Callable[[Doubles], Doubles]:
 class Selection(NamedTuple):
     """The rule and the k that predict best, and the choices that judge them fairly."""
 
-    #: The mean loss of each rule at each k.
+    #: The mean loss, or the score, of each rule at each k.
     grid: Doubles
     #: The best rule's place, and its k.
     rule: int
@@ -75,19 +113,35 @@ class Selection(NamedTuple):
     unseen: tuple[Ints, Ints, Ints]
 
 
+def folds_of(rows: int) -> Ints:
+    """The fold of each row. The rows must be in no special order."""
+    return np.arange(rows) % _FOLDS
+
+
 def select(losses: NDArray[Any]) -> Selection:
-    """Choose by the losses of shape (rules, rows, k). The rows must be in no special order."""
-    _, rows, k = losses.shape
-    folds = min(_FOLDS, rows)
-    by_fold = np.stack([losses[:, fold::folds].sum(axis=1) for fold in range(folds)])
+    """Choose by the losses of shape (rules, rows, k)."""
+    rows = losses.shape[1]
+    by_fold = np.stack([losses[:, fold::_FOLDS].sum(axis=1) for fold in range(_FOLDS)])
     total = by_fold.sum(axis=0)
-    rule, place = divmod(int(total.argmin()), k)
-    choices = (total - by_fold).reshape(folds, -1).argmin(axis=1)[np.arange(rows) % folds]
-    return Selection(total / rows, rule, place + 1, (choices // k, np.arange(rows), choices % k))
+    return _least(total / rows, total - by_fold, rows)
 
 
-def r_squared(squared_error: Any, truth: NDArray[Any]) -> Any:
-    """As in scikit-learn, a constant truth gives 1 if it is met and else 0."""
-    if truth.min() == truth.max():
-        return np.less_equal(squared_error, 1e-24 * truth[0] ** 2) * 1.0
-    return 1 - squared_error / truth.var()
+def select_by(scoring: Scoring, predicted: NDArray[Any], truth: NDArray[Any]) -> Selection:
+    """Choose among `predictions` by their scores, which the grid then holds."""
+    if scoring not in scores.BY_CLASS:
+        selection = select(scores.losses(scoring, predicted, truth[:, None]))
+        return selection._replace(grid=scores.from_loss(scoring, selection.grid, truth))
+    folds = folds_of(len(truth))
+    table = [
+        [scores.class_scores(scoring, guesses, truth, folds) for guesses in own.T]
+        for own in predicted
+    ]
+    by_fold = np.moveaxis(np.array(table), 2, 0)
+    return _least(-by_fold[-1], -by_fold[:-1], len(truth))._replace(grid=by_fold[-1])
+
+
+def _least(grid: Doubles, without_folds: NDArray[Any], rows: int) -> Selection:
+    k = grid.shape[1]
+    rule, place = divmod(int(grid.argmin()), k)
+    choices = without_folds.reshape(len(without_folds), -1).argmin(axis=1)[folds_of(rows)]
+    return Selection(grid, rule, place + 1, (choices // k, np.arange(rows), choices % k))

@@ -6,9 +6,11 @@ import numpy as np
 
 from nearkin_server.arrays import Doubles, Ints
 
+Task = Literal["classify", "regress"]
 Vote = Literal["majority", "mean", "weighted", "softmax"]
 Ties = Literal["nearest", "smallest"]
 
+PLAIN_VOTES: dict[Task, Vote] = {"classify": "majority", "regress": "mean"}
 _FEW_VOTERS = 32
 
 

@@ -9,9 +9,9 @@ from nearkin.core.columns import ID, Column, nulls
 from nearkin.core.schema import Batch
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Doubles, Ints, Mask
-from nearkin_server.collection.vote_options import Task
 from nearkin_server.predict import faults, votes
 from nearkin_server.predict.left_out import Voters, fingerprints, first_of
+from nearkin_server.predict.votes import Task
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY

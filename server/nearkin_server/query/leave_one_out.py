@@ -8,10 +8,10 @@ from nearkin.core.columns import ID, Column
 from nearkin.errors import FailedPrecondition
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.collection.statistics_cache import StatisticsCache
-from nearkin_server.collection.vote_options import no_voters
 from nearkin_server.predict import votes
 from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, fingerprints, leave_out
 from nearkin_server.query.queries import queries_of
+from nearkin_server.query.samples import sample_rows
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
@@ -21,7 +21,6 @@ from nearkin_server.space.vectors import Queries
 _TEMPERATURE_ROWS = 64
 _TEMPERATURE_K = 10
 _NUMBERS_AT_ONCE = 1 << 22
-_SAMPLE_NUMBERS = 1 << 26
 
 
 class LeaveOneOut(NamedTuple):
@@ -30,6 +29,8 @@ class LeaveOneOut(NamedTuple):
     #: The target of each row of the sample, which is in random order.
     truth: Column
     voters: LeftOut
+    #: False for a row that was added because its class had too few.
+    is_random: Mask
 
     def as_classes(self, *voters: Voters) -> tuple[Column, Ints, list[Ints]]:
         """The classes that occur, and the truth and the voters' values as places among them."""
@@ -43,15 +44,13 @@ class LeaveOneOut(NamedTuple):
         )
 
 
-def leave_one_out(reader: Reader, params: SearchParams, rows: int, k: int) -> LeaveOneOut:
-    """The k voters of up to `rows` random rows. `params.having` names the target."""
+def leave_one_out(
+    reader: Reader, params: SearchParams, rows: int, k: int, class_rows: int = 0
+) -> LeaveOneOut:
+    """The k voters of each row that `sample_rows` gives."""
     target, schema, params = params.having, reader.state.schema, params._replace(call="evaluate")
-    assert target is not None
-    rows = min(rows, _SAMPLE_NUMBERS // schema.settings.dim)
-    sample = reader.scan(SAMPLE_KEY, -1, rows, params, [CREATED_SEQ, target], vectors=True)
-    assert sample.matrix
-    if not sample.size:
-        raise no_voters(reader, params)
+    sample, is_random = sample_rows(reader, params, rows, class_rows)
+    assert sample.matrix and target is not None
     queries = queries_of(schema, sample.matrix)
     names = [CREATED_SEQ, target]
     if not METRICS[schema.settings.metric].is_distance:
@@ -69,7 +68,7 @@ def leave_one_out(reader: Reader, params: SearchParams, rows: int, k: int) -> Le
     voters = leave_out(search, queries.values, k)
     if not voters.non_duplicates.distances.size:
         raise FailedPrecondition("it takes labelled rows with two or more distinct vectors")
-    return LeaveOneOut(sample.columns[target], voters)
+    return LeaveOneOut(sample.columns[target], voters, is_random)
 
 
 def natural_temperature(reader: Reader, statistics: StatisticsCache) -> float:

@@ -28,6 +28,7 @@ class DefaultVote(NamedTuple):
     k: int
     vote: Any
     temperature: float | None
+    balanced: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ class CollectionState:
             "position": self.position,
             "next_id": self.next_id,
             "changes": self.changes,
-            "votes": {key: [own.k, own.vote, own.temperature] for key, own in self.votes.items()},
+            "votes": {
+                key: [own.k, own.vote, own.temperature, own.balanced]
+                for key, own in self.votes.items()
+            },
             "index_version": self.index_version,
         }
 
@@ -89,11 +93,8 @@ class CollectionState:
             position=saved["position"],
             next_id=saved["next_id"],
             changes=saved["changes"],
-            votes={
-                key: DefaultVote(k=k, vote=vote, temperature=temperature)
-                for key, (k, vote, temperature) in saved["votes"].items()
-            },
-            index_version=saved.get("index_version", 0),
+            # Format 1 has no `balanced`.
+            votes={key: DefaultVote(*own) for key, own in saved["votes"].items()},
         )
 
 

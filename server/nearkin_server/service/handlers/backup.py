@@ -7,6 +7,7 @@ from typing import Any
 from nearkin.core import limits, wire
 from nearkin.core.columns import ID, LABEL
 from nearkin.core.schema import check_label_type
+from nearkin.core.wire.votes import write_choice
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.collection import writes
@@ -78,10 +79,10 @@ def _pages(reader: Reader) -> Iterator[pb.BackupResponse]:
 def _write_state(state: pb.CollectionState, stored: CollectionState) -> None:
     wire.write_schema(state, stored.schema)
     state.position, state.next_id = stored.position, stored.next_id
-    for key, (k, vote, temperature) in stored.votes.items():
+    for key, vote in stored.votes.items():
         task, target = key.split(" ", 1)
-        choice = {"k": k, "vote": wire.VOTE.number(vote), "temperature": temperature}
-        state.default_votes.add(task=wire.TASK.number(task), target=target, choice=choice)
+        message = state.default_votes.add(task=wire.TASK.number(task), target=target)
+        write_choice(message.choice, *vote)
 
 
 def _read_state(state: pb.CollectionState) -> CollectionState:

@@ -4,13 +4,16 @@ from typing import Any
 
 from nearkin.core import limits, wire
 from nearkin.core.columns import LABEL
+from nearkin.core.wire.votes import SCORING, read_choice, write_choice
 from nearkin.v1 import evaluate_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.routing import submit
-from nearkin_server.collection.vote_options import task_for
+from nearkin_server.collection.vote_options import scoring_for
+from nearkin_server.predict.scoring import SCORINGS
 from nearkin_server.query import audit as auditing
 from nearkin_server.query import evaluation
+from nearkin_server.query.tasks import task_in
 from nearkin_server.service.handlers.rows import where_of
 from nearkin_server.service.tokens import request_of
 from nearkin_server.shard.protocol import SearchParams
@@ -24,24 +27,29 @@ _FINDINGS = 100_000
 def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
     [collection] = engine.resolve(request.collection)
     reader, target = collection.reader(pinned=True), request.target or LABEL
-    task = task_for(reader.state.schema, target, wire.TASK.name(request.task))
+    params, scoring = SearchParams(where_of(request), target), SCORING.name(request.scoring)
+    task = task_in(reader, params, stated_task(request))
+    scoring = scoring_for(task, scoring)
     rows = limits.check("sample", wire.optional(request, "sample", _SAMPLE), limits.SAMPLE, 2)
-    result = evaluation.evaluate(reader, task, SearchParams(where_of(request), target), rows)
+    result = evaluation.evaluate(reader, task, scoring, params, rows)
     response = pb.EvaluateResponse(
         uid=collection.uid,
         task=wire.TASK.number(task),
         rows=result.rows,
-        curves=[
-            pb.Curve(vote=wire.VOTE.number(vote), temperature=temperature, scores=scores)
-            for (vote, temperature), scores in zip(result.rules, result.grid.tolist(), strict=True)
-        ],
-        best=pb.VoteChoice(
-            k=result.k, vote=wire.VOTE.number(result.rule.vote), temperature=result.rule.temperature
-        ),
+        scoring=SCORING.number(scoring),
+        baseline=result.baseline,
         score=result.score,
         score_without_copies=result.score_without_copies,
         copies=result.copies,
     )
+    write_choice(response.best, result.k, *result.rule)
+    for (vote, temperature, balanced), scores in zip(result.rules, result.grid, strict=True):
+        response.curves.add(
+            vote=wire.VOTE.number(vote),
+            temperature=temperature,
+            balanced=balanced,
+            scores=scores.tolist(),
+        )
     if result.confusion:
         classes, true, predicted, counts = result.confusion
         wire.write_column(response.classes, classes, packed=False)
@@ -53,6 +61,13 @@ def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
     return response
 
 
+def stated_task(request: Any) -> Any:
+    """A request that names a scoring has said what its target holds."""
+    scoring = SCORING.name(request.scoring)
+    implied = next((task for task, own in SCORINGS.items() if scoring in own), None)
+    return wire.TASK.name(request.task) or implied
+
+
 def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
     write = writes.SetDefaultVote(*read_default_vote(request))
     submit(engine, request.collection, write, request_of(request))
@@ -60,8 +75,7 @@ def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
 
 
 def read_default_vote(message: pb.SetDefaultVoteRequest) -> tuple[Any, str, DefaultVote]:
-    choice = message.choice
-    vote = DefaultVote(choice.k, wire.VOTE.name(choice.vote), wire.optional(choice, "temperature"))
+    vote = DefaultVote(**read_choice(message.choice))
     return wire.TASK.name(message.task), message.target or LABEL, vote
 
 
@@ -70,7 +84,7 @@ def audit(engine: Engine, request: pb.AuditRequest) -> Any:
     reader, target = collection.reader(pinned=True), request.target or LABEL
     result = auditing.audit(
         reader,
-        task_for(reader.state.schema, target, wire.TASK.name(request.task)),
+        task_in(reader, SearchParams(where_of(request), target), wire.TASK.name(request.task)),
         target,
         SearchParams(where_of(request)),
         limits.check("k", wire.optional(request, "k", _AUDIT_K), limits.AUDIT_K, 1),

@@ -7,9 +7,9 @@ from nearkin.core import wire
 from nearkin.core.columns import LABEL, Column
 from nearkin.v1 import predict_pb2 as pb
 from nearkin_server.arrays import Ints
-from nearkin_server.collection.vote_options import Task, VoteOptions
+from nearkin_server.collection.vote_options import VoteOptions
 from nearkin_server.lazy import cached_property
-from nearkin_server.predict.votes import Ties
+from nearkin_server.predict.votes import Task, Ties
 from nearkin_server.query.predictions import Predictor, VoteResult
 from nearkin_server.service.handlers.search import (
     QueryInputs,
@@ -44,6 +44,7 @@ class _Vote(Shape[QueryInputs, Predictor]):
             k=wire.optional(request, "k"),
             vote=wire.VOTE.name(request.vote),
             temperature=wire.optional(request, "temperature"),
+            balanced=wire.optional(request, "balanced") if self.task == "classify" else None,
             explain=request.explain,
             coverage=wire.optional(request, "coverage"),
         )
@@ -52,9 +53,11 @@ class _Vote(Shape[QueryInputs, Predictor]):
         return Predictor(target.reader, target.collection.statistics, self.task, self._options)
 
     def _write_poll(self, message: pb.Poll, result: VoteResult, own: slice, packed: bool) -> None:
-        k, vote, temperature, voters, weights = result
+        k, vote, temperature, balanced, voters, weights = result
         width = weights.shape[1]
         message.k, message.voters, message.vote = k, width, wire.VOTE.number(vote)
+        if balanced:
+            message.balanced = True
         if temperature is not None:
             message.temperature = temperature
         start, stop = own.start * width, own.stop * width
