@@ -66,7 +66,7 @@ def test_records_keep_their_stored_names():
         "position": 4,
         "next_id": 5,
         "changes": 6,
-        "votes": {"classify label": [7, "softmax", 0.5]},
+        "votes": {"classify label": [7, "softmax", 0.5, True]},
     }
     index = {"kind": "ivf", "library": "1", "index": ["i", 5, "e"], "tuning": ["t", 6, "f"]}
     segment = {

@@ -95,6 +95,7 @@ class CollectionState:
             changes=saved["changes"],
             # Format 1 has no `balanced`.
             votes={key: DefaultVote(*own) for key, own in saved["votes"].items()},
+            index_version=saved.get("index_version", 0),
         )
 
 
