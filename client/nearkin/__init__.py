@@ -2,7 +2,8 @@
 
 from nearkin.async_client import AsyncClient, AsyncCollection
 from nearkin.client import Client, Collection, open
-from nearkin.core.expressions import Filter, col
+from nearkin.core.expressions import Expression, Filter, col, km_from
+from nearkin.core.version import __version__
 from nearkin.errors import (
     AlreadyExists,
     DataLoss,
@@ -20,8 +21,6 @@ from nearkin.reports import Audit, Evaluation
 from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Rows
 from nearkin.scale import Scale
 
-__version__ = "0.1.0"
-
 __all__ = [
     "AlreadyExists",
     "AsyncClient",
@@ -34,6 +33,7 @@ __all__ = [
     "DataLoss",
     "DeadlineExceeded",
     "Evaluation",
+    "Expression",
     "FailedPrecondition",
     "Filter",
     "Hits",
@@ -48,6 +48,8 @@ __all__ = [
     "Scale",
     "Unauthenticated",
     "Unavailable",
+    "__version__",
     "col",
+    "km_from",
     "open",
 ]

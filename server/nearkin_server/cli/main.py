@@ -7,7 +7,7 @@ from typing import Annotated, cast
 
 import typer
 
-from nearkin import __version__
+from nearkin.core.version import __version__
 from nearkin.errors import NearkinError
 from nearkin_server.cli import backups, cluster, collections, demo, files, queries, reports, serve
 from nearkin_server.cli.output import printable

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nearkin import __version__
 from nearkin.core import wire
+from nearkin.core.version import __version__
 from nearkin.v1 import collections_pb2 as pb
 from nearkin.v1.service_pb2 import GetServerRequest, GetServerResponse
 from nearkin_server.collection.altering import Alter
