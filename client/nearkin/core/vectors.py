@@ -13,13 +13,22 @@ from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
 
 Floats = NDArray[np.floating[Any]]
+#: Rows in any of the types that a collection can store.
+Numbers = NDArray[Any]
 
-FLOAT32, FLOAT64 = np.dtype("<f4"), np.dtype("<f8")
-Dtype = Literal["float32", "float64"]
-#: The types that a collection can store its vectors in.
-STORED_DTYPES: dict[Dtype, np.dtype[Any]] = {"float32": FLOAT32, "float64": FLOAT64}
+FLOAT16, FLOAT32, FLOAT64 = np.dtype("<f2"), np.dtype("<f4"), np.dtype("<f8")
+INT8, UINT8 = np.dtype("i1"), np.dtype("u1")
+Dtype = Literal["float32", "float64", "float16", "int8", "uint8"]
+#: The types that a collection can store its vectors in, and that the wire can carry.
+STORED_DTYPES: dict[Dtype, np.dtype[Any]] = {
+    "float32": FLOAT32,
+    "float64": FLOAT64,
+    "float16": FLOAT16,
+    "int8": INT8,
+    "uint8": UINT8,
+}
 # Between vectors no longer than this, squared distances stay finite.
-LONGEST = {FLOAT32: 1e18, FLOAT64: 1e150}
+LONGEST = dict.fromkeys(STORED_DTYPES.values(), 1e18) | {FLOAT64: 1e150}
 # Squares of numbers below this start to vanish in float64.
 _TINY = 1e-140
 
@@ -27,15 +36,66 @@ _TINY = 1e-140
 class Matrix(NamedTuple):
     """Vectors as a user gave them, before they are checked against a collection."""
 
-    #: Shape (rows, dim), in float32 or float64.
-    values: Floats
+    #: Shape (rows, columns), in one of `STORED_DTYPES`.
+    values: Numbers
     #: The names of the features, or none.
     names: tuple[str, ...] = ()
 
 
-def lengths(vectors: Floats) -> NDArray[np.float64]:
+class RowFormat(NamedTuple):
+    """How vectors of `dim` dimensions lie in memory, in the log and in files."""
+
+    dim: int
+    dtype: np.dtype[Any]
+    #: Whether each dimension is one bit. Eight share a byte, in the order of `np.packbits`.
+    is_bits: bool = False
+
+    @classmethod
+    def of(cls, dim: int, dtype: Dtype, metric: str) -> "RowFormat":
+        return cls(dim, UINT8, True) if metric == "hamming" else cls(dim, STORED_DTYPES[dtype])
+
+    @property
+    def width(self) -> int:
+        """The number of columns of an array of these rows."""
+        return math.ceil(self.dim / 8) if self.is_bits else self.dim
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype.itemsize < FLOAT32.itemsize
+
+    def for_queries(self) -> "RowFormat":
+        """Queries of narrow numbers keep float32, so that they may lie between stored values."""
+        return RowFormat(self.dim, FLOAT32) if self.is_narrow and not self.is_bits else self
+
+    def empty(self, rows: int) -> Numbers:
+        return np.empty((rows, self.width), self.dtype)
+
+    def view(self, buffer: Any) -> Numbers:
+        """The rows that these bytes hold, without a copy."""
+        return np.frombuffer(buffer, self.dtype).reshape(-1, self.width)
+
+    def conform(self, matrix: Matrix, feature_names: Sequence[str], what: str) -> Numbers:
+        """The vectors in this format, and in a collection's order of features."""
+        dim, dtype, is_bits = self
+        return (
+            _as_bits(matrix, self, feature_names, what)
+            if is_bits
+            else conform(matrix, dim, dtype, feature_names, what)
+        )
+
+
+def widened(values: Numbers) -> Floats:
+    """Narrow numbers in float32, which holds each of them exactly. Others stay as they are."""
+    return values.astype(FLOAT32) if values.itemsize < FLOAT32.itemsize else values
+
+
+def lengths(vectors: Numbers) -> NDArray[np.float64]:
     """The Euclidean length of each row, right at any scale."""
-    if len(vectors) == 1 and vectors.itemsize == 4:  # a lone query, at a third of the cost
+    if len(vectors) == 1 and vectors.itemsize <= 4:  # a lone query, at a third of the cost
         row = vectors[0].astype(FLOAT64)
         return np.array([math.sqrt(row.dot(row))])
     result: NDArray[np.float64] = np.einsum("ij,ij->i", vectors, vectors, dtype=FLOAT64)
@@ -58,7 +118,7 @@ def extremes(numbers: NDArray[Any]) -> tuple[float, float]:
 
 def conform(
     matrix: Matrix, dim: int, dtype: np.dtype[Any], feature_names: Sequence[str], what: str
-) -> Floats:
+) -> Numbers:
     """The vectors as a collection stores them: in its order of features and at its precision."""
     values = matrix.values
     if matrix.names and matrix.names != feature_names:
@@ -69,12 +129,15 @@ def conform(
         raise InvalidArgument(
             f"{what}: row 0 has {values.shape[1]} dimensions, but the collection has {dim}"
         )
-    if values.dtype.itemsize > dtype.itemsize:
-        _check_narrowing(values, what)
+    if values.dtype != dtype:
+        if dtype.itemsize < FLOAT32.itemsize:
+            return _narrowed(values, dtype, what)
+        if values.itemsize > dtype.itemsize:
+            _check_float32(values, what)
     return np.ascontiguousarray(values, dtype)
 
 
-def checked_lengths(vectors: Floats, metric: str, what: str) -> NDArray[np.float64]:
+def checked_lengths(vectors: Numbers, metric: str, what: str) -> NDArray[np.float64]:
     """Each row's length. Refuses a row that has no finite distance to others."""
     result = lengths(vectors)
     longest = LONGEST[vectors.dtype]
@@ -93,7 +156,7 @@ def rounded_in_float32(values: Floats) -> NDArray[np.bool_]:
     return rounded
 
 
-def _refuse_row(vectors: Floats, row: int, longest: float, what: str) -> None:
+def _refuse_row(vectors: Numbers, row: int, longest: float, what: str) -> None:
     column = int(np.argmax(np.abs(vectors[row])))  # NaN counts as the greatest
     value = vectors[row, column]
     reason = "not a finite number"
@@ -102,7 +165,7 @@ def _refuse_row(vectors: Floats, row: int, longest: float, what: str) -> None:
     raise InvalidArgument(f"{what}: row {row}, column {column} is {value:g}, {reason}")
 
 
-def _check_narrowing(values: Floats, what: str) -> None:
+def _check_float32(values: Floats, what: str) -> None:
     if values.max(initial=0) <= 2**24 and values.min(initial=0) >= -(2**24):
         return
     for row, column in np.argwhere(rounded_in_float32(values))[:1]:
@@ -111,6 +174,59 @@ def _check_narrowing(values: Floats, what: str) -> None:
             f"{what}: row {row}, column {column} is {value}, and float32 rounds values above "
             f'{2**24}; create the collection with dtype="float64"'
         )
+
+
+def _narrowed(values: Numbers, dtype: np.dtype[Any], what: str) -> Numbers:
+    """float16 rounds, and must not overflow. An integer type must keep every value."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(dtype, order="C")
+    if dtype == FLOAT16:
+        is_lost = np.isinf(result) & np.isfinite(values)
+        holds = f"numbers up to {float(np.finfo(dtype).max):g}"
+    else:
+        is_lost = result != values
+        holds = f"whole numbers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}"
+    if is_lost.any():
+        raise InvalidArgument(f"{what}: {_first(values, is_lost)}, but {dtype} holds only {holds}")
+    return result
+
+
+def _as_bits(matrix: Matrix, format: RowFormat, feature_names: Sequence[str], what: str) -> Numbers:
+    """Pack a 0 or 1 for each bit, or check bytes that are packed already.
+
+    Only uint8 can be bytes, so that bits which are eight times too few are not taken for them.
+    """
+    (values, names), dim, width = matrix, format.dim, format.width
+    columns = values.shape[1]
+    # A single bit has one column either way. Packed, it is 0 or 128.
+    is_packed = values.dtype == UINT8 and columns == width and (dim > 1 or (values > 1).any())
+    if is_packed and len(names) in (0, dim):
+        if dim % 8 and (spare := values[:, -1] & (0xFF >> dim % 8)).any():
+            raise InvalidArgument(
+                f"{what}: row {np.argmax(spare > 0)} has a bit set beyond the collection's {dim}; "
+                "np.packbits fills a byte from its highest bit, and leaves the rest 0"
+            )
+        if not names or names == feature_names:
+            return np.ascontiguousarray(values)
+        values = np.unpackbits(values, axis=1, count=dim)  # Another collection's may be reordered.
+    elif columns != dim and len(values):
+        raise InvalidArgument(
+            f"{what}: row 0 has {columns} {'named ' if names else ''}columns, but the collection "
+            f"takes {dim} bits, each 0 or 1, or the {width} uint8 bytes that np.packbits makes"
+        )
+    bits = conform(Matrix(values, names), dim, values.dtype, feature_names, what)
+    is_set = bits == 1
+    if (is_other := bits != is_set).any():
+        raise InvalidArgument(
+            f"{what}: {_first(bits, is_other)}, but a bit is 0 or 1; if these are packed bytes, "
+            f"the collection needs dim={8 * dim}, which counts bits"
+        )
+    return np.packbits(is_set, axis=1)
+
+
+def _first(values: Numbers, is_wrong: NDArray[np.bool_]) -> str:
+    row, column = np.unravel_index(np.argmax(is_wrong), is_wrong.shape)
+    return f"row {row}, column {column} is {values[row, column]!s}"
 
 
 def _feature_order(given: Sequence[str], known: Sequence[str], what: str) -> list[int]:

@@ -1,10 +1,8 @@
 """Matrices of rows or queries."""
 
-from typing import Any
-
 import numpy as np
 
-from nearkin.core.vectors import FLOAT64, STORED_DTYPES, Floats, Matrix
+from nearkin.core.vectors import FLOAT32, FLOAT64, STORED_DTYPES, Matrix, Numbers, conform
 from nearkin.core.wire.enums import DTYPE
 from nearkin.core.wire.fields import as_array, extend
 from nearkin.errors import InvalidArgument
@@ -30,20 +28,22 @@ def read_matrix(message: data_pb2.Vectors) -> Matrix:
     packed, rows, dim = message.packed, message.rows, message.dim
     singles, doubles = message.values, message.doubles
     dtype = STORED_DTYPES[DTYPE.name(message.dtype) or "float32"]
-    data: Any = packed
+    values: Numbers
     if singles or doubles:
         if packed or (singles and doubles):
             raise InvalidArgument("vectors must have only one of packed, values and doubles")
-        dtype, numbers = FLOAT64 if doubles else dtype, singles or doubles
+        numbers = singles or doubles
         dim = dim or len(numbers)
         rows = rows or len(numbers) // dim
-        data = as_array(numbers, dtype).view(np.uint8)
-    if len(data) != rows * dim * dtype.itemsize or (rows and not dim):
-        raise InvalidArgument(
-            f"vectors are said to be {rows} rows of {dim} {dtype.name} numbers, "
-            f"but there are {len(data) / dtype.itemsize:g} numbers"
-        )
-    values: Floats = np.ndarray((rows, dim), dtype, data)
+        if len(numbers) != rows * dim:
+            raise _wrong_size(rows, dim, "numbers", len(numbers))
+        values = as_array(numbers, FLOAT64 if doubles else FLOAT32).reshape(rows, dim)
+        if dtype.kind in "iu":  # That is how JSON tells packed bytes from bits.
+            values = conform(Matrix(values), dim, dtype, (), "vectors")
+    elif len(packed) != rows * dim * dtype.itemsize or (rows and not dim):
+        raise _wrong_size(rows, dim, f"{dtype.name} numbers", len(packed) / dtype.itemsize)
+    else:
+        values = np.ndarray((rows, dim), dtype, packed)
     if not (names := message.feature_names):
         return Matrix(values)
     if len(names) != dim:
@@ -54,3 +54,9 @@ def read_matrix(message: data_pb2.Vectors) -> Matrix:
 def is_packed(vectors: data_pb2.Vectors) -> bool:
     """Whether the request that holds these vectors is to be answered with packed columns."""
     return not (vectors.values or vectors.doubles)
+
+
+def _wrong_size(rows: int, dim: int, of: str, count: float) -> InvalidArgument:
+    return InvalidArgument(
+        f"vectors are said to be {rows} rows of {dim} {of}, but there are {count:g} numbers"
+    )
