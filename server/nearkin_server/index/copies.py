@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nearkin.core.vectors import widened
 from nearkin_server import workers
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.index.allowed import Allowed
@@ -15,8 +16,9 @@ _FEW_COPIES = 100_000
 def find_originals(vectors: Vectors) -> Ints | None:
     """For each row, the first that equals it; None if copies are too rare to matter."""
     values = vectors.values
-    probe = np.random.default_rng(0).standard_normal((vectors.dim,)).astype(values.dtype)
-    keys = np.einsum("ij,j->i", values, probe)
+    probe = np.random.default_rng(0).standard_normal((vectors.dim,), np.float32)
+    parts = (widened(values[start : start + _BLOCK]) for start in range(0, vectors.size, _BLOCK))
+    keys = np.concatenate([np.einsum("ij,j->i", part, probe.astype(part.dtype)) for part in parts])
     order = np.lexsort((vectors.lengths, keys))
     suspects = np.flatnonzero(keys[order[1:]] == keys[order[:-1]]) + 1
     is_copy = np.zeros(vectors.size, bool)

@@ -1,7 +1,7 @@
 """Exact search: a fast method proposes rows, and a bound on its error proves them enough."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, assert_never
+from typing import Any, ClassVar
 
 import faiss
 import numpy as np
@@ -14,7 +14,7 @@ from nearkin_server.index.kinds import FAISS_METRICS
 from nearkin_server.index.top_k import Found, nearest_of
 from nearkin_server.lazy import cached_property
 from nearkin_server.space.metrics import UNIT_TOLERANCE
-from nearkin_server.space.transform import IndexTransform
+from nearkin_server.space.transform import IndexTransform, transform_of
 from nearkin_server.space.vectors import Queries, Vectors
 
 _PAIRS_AT_ONCE = 1 << 21
@@ -39,6 +39,11 @@ class Exact(ABC):
         self._is_in_faiss = vectors.is_fast and self._kernel_name != "l1"
         # Twice the worst relative error of a float32 sum over the dimensions.
         self._error = (vectors.dim + 8) * 2.0**-23
+
+    @property
+    @abstractmethod
+    def private_bytes(self) -> int:
+        """About how much memory it takes that other processes cannot share."""
 
     def seconds(self, queries: int, k: int, allowed: Allowed) -> float:
         return min(self._scan_seconds(queries, allowed), self._proof_seconds(queries, k, allowed))
@@ -70,7 +75,9 @@ class Exact(ABC):
 
     def _scan_seconds(self, queries: int, allowed: Allowed) -> float:
         vectors = self.vectors
-        pair = 1e-8 + vectors.dim * 0.25e-9 if self._is_in_faiss else vectors.pair_seconds
+        pair = vectors.pair_seconds
+        if self._is_in_faiss:
+            pair = 1e-8 + vectors.dim * 0.25e-9 + vectors.scale_seconds
         return queries * allowed.count * pair
 
     def _proof_seconds(self, queries: int, k: int, allowed: Allowed) -> float:
@@ -129,9 +136,12 @@ class Flat(Exact):
     kind = "flat"
 
     def __init__(self, vectors: Vectors, keep_copy: bool = True) -> None:
-        """Rows that need a transform get it once if `keep_copy`, else for each batch."""
+        """Rows that need a transform get it once if `keep_copy`, else for each batch.
+
+        Narrow rows always get it for each batch, since a copy would undo what they save.
+        """
         super().__init__(vectors)
-        self._keep_copy = keep_copy
+        self._keep_copy = keep_copy and not vectors.is_narrow
         #: What one query and one row cost in the largest batch.
         self.least_pair_seconds = 1.3e-9 + vectors.dim * (
             2e-10 if self._kernel_name == "l1" else 2.5e-11
@@ -140,7 +150,12 @@ class Flat(Exact):
     @cached_property
     def transform(self) -> IndexTransform:
         workers.leave_event_loop()
-        return IndexTransform(self.vectors)
+        return transform_of(self.vectors)
+
+    @property
+    def private_bytes(self) -> int:
+        is_copied = self._keep_copy and not self.transform.is_identity
+        return 4 * self.vectors.size * self.vectors.dim if is_copied else 0
 
     @cached_property
     def _whole(self) -> tuple[Singles, Singles] | None:
@@ -155,11 +170,11 @@ class Flat(Exact):
         if self._kernel_name == "ip":
             # With all terms equal, the least |q|² + term - 2qx is the greatest product.
             return block, np.full(len(block), transform.radius**2, np.float32)
-        sizes = self.vectors.lengths[rows] if transform.is_identity else lengths(block)
-        return block, np.square(sizes).astype(np.float32)
+        return block, np.square(transform.row_lengths(rows, block)).astype(np.float32)
 
     def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
         reading = self.vectors.dim * (0.1e-9 if self._kernel_name == "l1" else 0.6e-9)
+        reading += self.vectors.scale_seconds
         return allowed.count * (reading + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
@@ -222,11 +237,10 @@ class Flat(Exact):
         # A row that could matter is no farther from the origin than the query plus `last`.
         if metric.kernel == "l1":
             floor = last - error * (2 * np.abs(mapped).sum(axis=1, dtype=FLOAT64) + last) - 1e-36
-        elif metric.kernel == "l2":
+        else:
+            assert metric.kernel == "l2", "each kernel needs a bound of its own"
             lost = error * (2 * lengths(mapped) + np.sqrt(last)) ** 2 + 1e-36
             floor = np.sqrt(np.maximum(last - lost, 0))
-        else:
-            assert_never(metric.kernel)
         rounding = 2 * UNIT_TOLERANCE if transform.centre is None else _DIRECTION_ERROR
         return metric.from_kernel(np.ldexp(floor, -transform.exponent), rounding)
 
@@ -242,8 +256,17 @@ class KdTree(Exact):
         super().__init__(vectors)
         peak = 1 if vectors.metric.ignores_length else vectors.lengths.max()
         self._exponent = -int(np.frexp(peak)[1])
-        points = self._map(vectors.values, vectors.lengths)
+        points = self._map(vectors.read(slice(None)), vectors.lengths)
         self._tree: Any = cKDTree(points, balanced_tree=False)
+
+    @property
+    def private_bytes(self) -> int:
+        return self.vectors.size * self.row_bytes(self.vectors.dim)
+
+    @staticmethod
+    def row_bytes(dim: int) -> int:
+        """SciPy keeps each row in float64, with its number and its share of the nodes."""
+        return 8 * dim + 24
 
     def _map(self, values: Floats, sizes: Doubles) -> Doubles:
         points = self.vectors.metric.points(values, sizes)

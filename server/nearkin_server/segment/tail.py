@@ -61,7 +61,7 @@ class _Arrays:
         self.room, self.size = room, 0
         self.vectors = self.points = np.empty((room, like.vectors.shape[1]), like.vectors.dtype)
         if like.values is not like.vectors:
-            self.points = np.empty(self.vectors.shape, like.values.dtype)
+            self.points = np.empty((room, like.values.shape[1]), like.values.dtype)
         self.lengths = np.empty(room)
         #: The last row of each id.
         self.rows: dict[Any, int] = {}

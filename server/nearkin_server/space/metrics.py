@@ -1,19 +1,21 @@
 """The metrics. A new one is a class here and a row of `METRICS`, once it has a name in
 `nearkin.core.schema.MetricName` and in the protos."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import product
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from nearkin.core.schema import MetricName
-from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, extremes, lengths
+from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Numbers, extremes, lengths
 from nearkin_server.arrays import Doubles, Ints, Mask, Singles
 from nearkin_server.faiss_loader import faiss
 
 #: What an index compares rows by, once they are transformed: a distance, or the inner product.
-Kernel = Literal["l2", "l1", "ip"]
+Kernel = Literal["l2", "l1", "ip", "hamming"]
 
 #: Rows whose length is this close to 1 serve as their own directions.
 UNIT_TOLERANCE = 1e-6
@@ -27,9 +29,9 @@ _pointer = faiss.swig_ptr
 
 
 class KernelRows(NamedTuple):
-    """Float32 rows, in the form that a metric's fast kernel takes them."""
+    """Float32 rows or packed bits, in the form that a metric's fast kernel takes them."""
 
-    values: Floats
+    values: Numbers
     #: Where they start, for Faiss.
     address: Any
     #: What the metric has worked out about each row, if anything.
@@ -72,16 +74,24 @@ class Metric(ABC):
         Exact search is exact only if this is a true bound. `points` may be off by `rounding`.
         """
 
-    def kernel_rows(self, values: Floats, sizes: Doubles) -> KernelRows | None:
-        """Prepare float32 rows for `fast`; None if it cannot measure them."""
-        return KernelRows(values, _pointer(values))
+    def can_be_fast(self, sizes: Doubles) -> bool:
+        """Whether `fast` can measure rows of these lengths."""
+        return True
+
+    def factors(self, sizes: Doubles) -> Singles | None:
+        """What `fast` needs to know about each of the rows that have these lengths."""
+        return None
 
     def kernel_queries(self, values: Floats, sizes: Doubles) -> Floats:
         return values
 
     def points(self, values: Floats, sizes: Doubles) -> Floats:
-        """Vectors in the form in which they are averaged and indexed."""
+        """Vectors in the form in which they are averaged and, but for bits, indexed."""
         return values
+
+    def queries_near(self, means: Doubles, dtype: np.dtype[Any]) -> Numbers:
+        """Values for queries, of this type, that stand for these averages of `points`."""
+        return means.astype(dtype)
 
     def fast_error(self, distances: Doubles) -> Doubles:
         """What the relative error of `fast` applies to."""
@@ -123,10 +133,8 @@ class Manhattan(Metric):
 
     def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
         """Faiss has no kernel for chosen rows under l1. These blocks stay in the cache."""
-        result, pairs = np.empty(rows.shape), max(NUMBERS_PER_BLOCK // queries.shape[1], 1)
-        step = max(pairs // rows.shape[1], 1)
-        for first, start in product(range(0, len(rows), step), range(0, rows.shape[1], pairs)):
-            block = slice(first, first + step), slice(start, start + pairs)
+        result = np.empty(rows.shape)
+        for block in blocks(rows, queries.shape[1]):
             differences = stored.values.take(rows[block], axis=0)
             differences -= queries[block[0], None]
             result[block] = np.einsum("ijk->ij", np.abs(differences, out=differences))
@@ -162,10 +170,11 @@ class Cosine(Metric):
             imprecise = (cosines > 1 - _FINE_COSINE) | ((cosines < -1) & (rows >= 0))
         return (_ONE - cosines).astype(FLOAT64), imprecise
 
-    def kernel_rows(self, values: Floats, sizes: Doubles) -> KernelRows | None:
-        if sizes.min(initial=1) <= _VANISHING:
-            return None
-        return KernelRows(values, _pointer(values), (1 / sizes).astype(np.float32))
+    def can_be_fast(self, sizes: Doubles) -> bool:
+        return bool(sizes.min(initial=1) > _VANISHING)
+
+    def factors(self, sizes: Doubles) -> Singles | None:
+        return (1 / sizes).astype(np.float32)
 
     def kernel_queries(self, values: Floats, sizes: Doubles) -> Floats:
         least = extremes(sizes)[0]
@@ -208,9 +217,55 @@ class Dot(Metric):
         return distances / (query_lengths + (query_lengths == 0))
 
 
+class Hamming(Metric):
+    """The number of bits that differ. Rows and queries are bytes, with any spare bits at 0."""
+
+    name = "hamming"
+    kernel = "hamming"
+
+    def paired(self, left: Doubles, right: Doubles) -> Doubles:
+        return differing_bits(left.astype(np.uint8), right.astype(np.uint8))
+
+    def fast(self, queries: Numbers, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
+        """Faiss has no kernel for chosen rows of bits."""
+        result = np.empty(rows.shape)
+        for block in blocks(rows, queries.shape[1], 4 * NUMBERS_PER_BLOCK):
+            chosen = stored.values.take(rows[block], axis=0)
+            result[block] = differing_bits(chosen, queries[block[0], None])
+        result[rows < 0] = np.inf
+        return result, None
+
+    def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
+        return distances
+
+    def points(self, values: Numbers, sizes: Doubles) -> Floats:
+        return np.unpackbits(values, axis=1).astype(np.float32)
+
+    def queries_near(self, means: Doubles, dtype: np.dtype[Any]) -> Numbers:
+        """The majority of each bit. Ties are set in turn, so two rows give one between them."""
+        is_tied = np.abs(means - 0.5) < 1e-6
+        bits = np.where(is_tied, is_tied.cumsum(axis=1) % 2 == 1, means > 0.5)
+        return np.packbits(bits, axis=1)
+
+
 METRICS: dict[MetricName, Metric] = {
-    metric.name: metric for metric in (Euclidean(), Manhattan(), Cosine(), Dot())
+    metric.name: metric for metric in (Euclidean(), Manhattan(), Cosine(), Dot(), Hamming())
 }
+
+
+def blocks(rows: Ints, dim: int, numbers: int = NUMBERS_PER_BLOCK) -> Iterator[tuple[slice, slice]]:
+    """Cut a table of each query's rows into parts whose vectors stay in the processor's cache."""
+    pairs = max(numbers // dim, 1)
+    step = max(pairs // max(rows.shape[1], 1), 1)
+    for first, start in product(range(0, len(rows), step), range(0, rows.shape[1], pairs)):
+        yield slice(first, first + step), slice(start, start + pairs)
+
+
+def differing_bits(left: Numbers, right: Numbers) -> Doubles:
+    """The Hamming distances between rows of bytes, which are broadcast against each other."""
+    word = f"u{math.gcd(left.shape[-1], 8)}"
+    counts = np.bitwise_count(left.view(word) ^ right.view(word))
+    return np.asarray(np.einsum("...k->...", counts.astype(FLOAT64)))
 
 
 def _by_rows(kernel: Any, queries: Floats, stored: KernelRows, rows: Ints) -> Singles:

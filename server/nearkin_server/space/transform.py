@@ -1,14 +1,15 @@
-"""The float32 picture of a segment that indexes work on."""
+"""The picture of a segment that indexes work on: float32, unless its rows are bits."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.vectors import Floats, lengths
+from nearkin.core.vectors import Floats, Numbers, lengths
 from nearkin_server.arrays import Doubles, Singles
 from nearkin_server.lazy import cached_property
-from nearkin_server.space.metrics import UNIT_TOLERANCE
+from nearkin_server.space.metrics import UNIT_TOLERANCE, differing_bits
+from nearkin_server.space.vector_types import BITS
 from nearkin_server.space.vectors import Queries, Vectors
 
 _SAMPLE = 256
@@ -28,27 +29,38 @@ class IndexTransform:
         self.vectors = vectors
         metric, is_native = vectors.metric, vectors.type.is_native
         some = slice(None, None, math.ceil(vectors.size / _SAMPLE))
-        sample = metric.points(vectors.values[some].astype(np.float64), vectors.lengths[some])
+        sample = metric.points(vectors.read(some).astype(np.float64), vectors.lengths[some])
         centre = np.median(sample, axis=0, keepdims=True)
         is_offset = lengths(centre)[0] > 4 * np.median(lengths(sample - centre))
         # A shift keeps distances, but changes products.
         self.centre = centre if is_offset and metric.is_distance else None
         peak = 1.0 if metric.ignores_length else float(vectors.lengths.max())
         #: Transformed distances are the true ones times 2 to this power.
-        self.exponent = 0 if 2**-10 < peak < 2**30 else -math.frexp(peak)[1]
+        self.exponent = 0 if 2**-10 < peak < vectors.type.longest_indexed else -math.frexp(peak)[1]
         #: The greatest length of a row that is scaled but not centred.
         self.radius = math.ldexp(peak, self.exponent) or 1.0
         is_moved = self.centre is not None or self.exponent != 0
-        self._maps_queries = is_moved or not (is_native or metric.ignores_length)
+        self._maps_queries = is_moved or not (is_native or vectors.is_narrow or metric.ignores_length)
         needs_unit = metric.ignores_length and np.abs(vectors.lengths - 1).max() > UNIT_TOLERANCE
         #: Whether the stored rows need no transform.
         self.is_identity = is_native and not (is_moved or needs_unit)
+        #: Whether they need none that float32 is too coarse for, once they are read.
+        self._is_widened = vectors.is_narrow and vectors.is_fast and not is_moved
 
     def rows(self, rows: slice | NDArray[np.int64]) -> Singles:
-        values = self.vectors.values[rows]
-        if self.is_identity:
-            return values.astype(np.float32, copy=False)
-        return self._map(values, self.vectors.lengths[rows])
+        values, sizes = self.vectors.read(rows), self.vectors.lengths[rows]
+        if not (self.is_identity or self._is_widened):
+            return self._map(values, sizes)
+        if self._is_widened and self.vectors.metric.ignores_length:
+            values *= (1 / sizes).astype(np.float32)[:, None]  # This is within `UNIT_TOLERANCE`.
+        return values.astype(np.float32, copy=False)
+
+    def row_lengths(self, rows: slice | NDArray[np.int64], mapped: Singles) -> Doubles:
+        """The length of each of some rows, given what `rows` made of them."""
+        if self._is_widened and self.vectors.metric.ignores_length:
+            return np.ones(len(mapped))
+        is_known = self.is_identity or self._is_widened
+        return self.vectors.lengths[rows] if is_known else lengths(mapped)
 
     def queries(self, queries: Queries) -> Singles:
         if self.vectors.metric.kernel == "ip":
@@ -94,3 +106,37 @@ class IndexTransform:
                 block = block - self.centre
             result[rows] = np.ldexp(block, self.exponent) if self.exponent else block
         return result
+
+
+class BitTransform(IndexTransform):
+    """Indexes take packed bits as they are. Their centre is the majority of each bit."""
+
+    def __init__(self, vectors: Vectors) -> None:
+        self.vectors = vectors
+        self.is_identity = True
+
+    def rows(self, rows: slice | NDArray[np.int64]) -> Numbers:
+        return self.vectors.read(rows)
+
+    def queries(self, queries: Queries) -> Numbers:
+        return queries.values
+
+    def offset(self, query: Queries) -> float:
+        return (int.from_bytes(query.values.tobytes(), "big") ^ self._majority_number).bit_count()
+
+    def centre_distances(self, mapped: Numbers) -> Doubles:
+        return differing_bits(mapped, self._majority)
+
+    @cached_property
+    def _majority(self) -> Numbers:
+        vectors = self.vectors
+        some = vectors.read(slice(None, None, math.ceil(vectors.size / _MEAN_SAMPLE)))
+        return np.packbits(np.unpackbits(some, axis=1).mean(axis=0) > 0.5)
+
+    @cached_property
+    def _majority_number(self) -> int:
+        return int.from_bytes(self._majority.tobytes(), "big")
+
+
+def transform_of(vectors: Vectors) -> IndexTransform:
+    return BitTransform(vectors) if vectors.type is BITS else IndexTransform(vectors)

@@ -1,22 +1,51 @@
 """The types that vectors are stored in. `nearkin.core.vectors` has their names and limits."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nearkin.core.vectors import FLOAT32, FLOAT64
+from nearkin.core.vectors import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, Numbers, widened
+from nearkin_server.arrays import Singles
+from nearkin_server.faiss_loader import faiss
+
+#: How an index that keeps whole rows stores them, in the words of Faiss's index factory.
+Codec = Literal["Flat", "SQfp16", "SQ8"]
 
 
 class VectorType(NamedTuple):
     """What searching needs to know about one way of storing numbers."""
 
-    #: Whether Faiss's kernels and indexes take it as it is.
+    #: Whether the metric's fast kernel takes it as it is.
     is_native: bool
     #: The cost of one number of a row that is not in the processor's cache.
     number_seconds: float
+    #: For a narrow type: makes float32 of some contiguous rows, for as long as they are in use.
+    widen: Callable[[Numbers], Numbers] | None = None
+    codec: Codec = "Flat"
+    #: The size of one number under that codec.
+    codec_bytes: int = 4
+    #: Indexes take rows up to this length without scaling them.
+    longest_indexed: float = 2**30
 
+
+def _from_float16(values: Numbers) -> Singles:
+    """NumPy converts one number at a time, and takes thirty times as long."""
+    result = np.empty(values.shape, np.float32)
+    faiss.fp16_to_fp32(values.size, faiss.swig_ptr(values.view(np.uint16)), faiss.swig_ptr(result))
+    return result
+
+
+# Faiss's "direct" 8-bit codecs would round the queries too, so these learn a range instead.
+_BYTES = VectorType(False, 0.35e-9, widened, codec="SQ8", codec_bytes=1)
 
 VECTOR_TYPES: dict[np.dtype[Any], VectorType] = {
     FLOAT32: VectorType(is_native=True, number_seconds=0.55e-9),
     FLOAT64: VectorType(is_native=False, number_seconds=2.5e-9),
+    # A row that is centred must still be within the range of float16.
+    FLOAT16: VectorType(False, 0.45e-9, _from_float16, "SQfp16", 2, longest_indexed=2**14),
+    INT8: _BYTES,
+    UINT8: _BYTES,
 }
+#: Packed bits, where a number is a byte of them.
+BITS = VectorType(is_native=True, number_seconds=0.5e-9, codec_bytes=1)

@@ -7,14 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.schema import MetricName
-from nearkin.core.vectors import Floats
+from nearkin.core.vectors import Floats, Numbers
+from nearkin.scale import Scale
 from nearkin_server.arrays import Doubles, Ints, Mask
-from nearkin_server.space.metrics import METRICS, NUMBERS_PER_BLOCK
-from nearkin_server.space.vector_types import VECTOR_TYPES
+from nearkin_server.faiss_loader import faiss
+from nearkin_server.space.metrics import METRICS, NUMBERS_PER_BLOCK, KernelRows, blocks
+from nearkin_server.space.vector_types import BITS, VECTOR_TYPES
+
+_WIDENED_AT_ONCE = 1 << 17
+# What applying a scale adds to the cost of one number.
+_SCALE_SECONDS = 1.5e-9
 
 
 class Queries(NamedTuple):
-    """Checked queries, in the space that is searched."""
+    """Checked queries, in the space that is searched: floats, or packed bits."""
 
     values: Floats
     lengths: Doubles
@@ -40,31 +46,87 @@ class Queries(NamedTuple):
 
 
 class Vectors:
-    """The rows of one segment, in the space that is searched. Any thread may read them."""
+    """The rows of one segment, in the space that is searched. Any thread may read them.
 
-    def __init__(self, values: Floats, lengths: Doubles, metric: MetricName) -> None:
+    Narrow rows stay as they were written. Those that a search needs are widened to float32, and
+    scaled, a block at a time.
+    """
+
+    def __init__(
+        self, values: Numbers, lengths: Doubles, metric: MetricName, scale: Scale | None = None
+    ) -> None:
+        """`scale` is one that narrow `values` have yet to get. `lengths` are with it."""
         self.values = values
         self.lengths = lengths
         self.metric = METRICS[metric]
-        self.type = VECTOR_TYPES[values.dtype]
+        self.scale = scale
+        self.type = BITS if self.metric.kernel == "hamming" else VECTOR_TYPES[values.dtype]
         self.size: int = values.shape[0]
+        #: The numbers in a row, which for bits are its bytes.
         self.dim: int = values.shape[1]
-        is_native = self.type.is_native
-        self._kernel_rows = self.metric.kernel_rows(values, lengths) if is_native else None
-        #: Whether distances are measured in float32, where that is precise enough.
-        self.is_fast = self._kernel_rows is not None
+        self.is_narrow = self.type.widen is not None
+        #: Whether distances come from the metric's fast kernel, where that is precise enough.
+        self.is_fast = (self.type.is_native or self.is_narrow) and self.metric.can_be_fast(lengths)
+        self._factors = self.metric.factors(lengths) if self.is_fast else None
+        self._kernel_rows = None
+        if self.is_fast and self.type.is_native:
+            self._kernel_rows = KernelRows(values, faiss.swig_ptr(values), self._factors)
+        #: What scaling adds to the cost of reading a row.
+        self.scale_seconds = self.dim * _SCALE_SECONDS if scale else 0
         #: The cost of one distance to a row that is not in the processor's cache.
-        self.pair_seconds: float = 4e-8 + self.dim * self.type.number_seconds
+        self.pair_seconds: float = 4e-8 + self.dim * self.type.number_seconds + self.scale_seconds
+
+    def take(self, rows: Ints) -> "Vectors":
+        return Vectors(self.values[rows], self.lengths[rows], self.metric.name, self.scale)
+
+    def read(self, rows: slice | Ints) -> Floats:
+        """Some rows in the form that queries have. Those of a narrow type are a new array."""
+        values = self.values[rows] if isinstance(rows, slice) else self.values.take(rows, axis=0)
+        if self.type.widen is None:
+            return values
+        values = self.type.widen(np.ascontiguousarray(values))
+        if self.scale:
+            step = max(NUMBERS_PER_BLOCK // self.dim, 1)  # float64 copies stay small
+            for start in range(0, len(values), step):
+                values[start : start + step] = self.scale.apply(values[start : start + step])
+        return values
 
     def as_queries(self, rows: slice | Ints) -> Queries:
-        return Queries.of(self.values[rows], self.lengths[rows], self.metric.name)
+        return Queries.of(self.read(rows), self.lengths[rows], self.metric.name)
 
     def distances(self, queries: Queries, rows: Ints) -> Doubles:
         """From each query to each of its rows, of shape (queries, candidates)."""
-        if self._kernel_rows is None:
-            return self._refine(np.full(rows.shape, np.inf), rows >= 0, queries, rows)
-        result, imprecise = self.metric.fast(queries.for_kernel, self._kernel_rows, rows)
+        if self._kernel_rows is not None:
+            result, imprecise = self.metric.fast(queries.for_kernel, self._kernel_rows, rows)
+        elif not self.is_fast:
+            result, imprecise = np.full(rows.shape, np.inf), rows >= 0
+        elif rows.size * self.dim <= _WIDENED_AT_ONCE:
+            result, imprecise = self._fast_when_widened(queries.for_kernel, rows)
+        else:
+            result, imprecise = np.empty(rows.shape), None
+            for block in blocks(rows, self.dim, _WIDENED_AT_ONCE):
+                some = queries.for_kernel[block[0]]
+                result[block], own = self._fast_when_widened(some, rows[block])
+                if own is not None:
+                    imprecise = np.zeros(rows.shape, bool) if imprecise is None else imprecise
+                    imprecise[block] = own
         return result if imprecise is None else self._refine(result, imprecise, queries, rows)
+
+    def _fast_when_widened(self, queries: Floats, rows: Ints) -> tuple[Doubles, Mask | None]:
+        """Faiss has no kernel for chosen narrow rows, so a float32 copy of these stands in."""
+        chosen = rows.ravel()
+        if chosen.size and chosen.item(chosen.argmin()) >= 0:
+            places = np.arange(chosen.size)
+        else:
+            real = (chosen >= 0).nonzero()[0]
+            if not len(real):
+                return np.full(rows.shape, np.inf), None
+            places, chosen = np.full(chosen.size, -1), chosen.take(real)
+            places[real] = np.arange(len(real))
+        values = self.read(chosen)
+        factors = None if self._factors is None else self._factors.take(chosen)
+        stored = KernelRows(values, faiss.swig_ptr(values), factors)
+        return self.metric.fast(queries, stored, places.reshape(rows.shape))
 
     def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
         """Measure some of the pairs in float64."""
@@ -72,13 +134,14 @@ class Vectors:
         if len(which) == 1 and self.metric.is_distance:
             # Most often this is a stored row that has found itself.
             query, column = which.item(), columns.item()
-            if queries.values[query].tobytes() == self.values[rows[query, column]].tobytes():
+            row = rows.item(query, column)
+            if queries.values[query].tobytes() == self.read(slice(row, row + 1)).tobytes():
                 result[query, column] = 0
                 return result
         step = max(NUMBERS_PER_BLOCK // self.dim, 1)
         for start in range(0, len(which), step):
             block = which[start : start + step], columns[start : start + step]
             left = queries.values[block[0]].astype(np.float64, copy=False)
-            right = self.values[rows[block]].astype(np.float64, copy=False)
+            right = self.read(rows[block]).astype(np.float64, copy=False)
             result[block] = self.metric.paired(left, right)
         return result
