@@ -40,7 +40,9 @@ class IndexTransform:
         #: The greatest length of a row that is scaled but not centred.
         self.radius = math.ldexp(peak, self.exponent) or 1.0
         is_moved = self.centre is not None or self.exponent != 0
-        self._maps_queries = is_moved or not (is_native or vectors.is_narrow or metric.ignores_length)
+        self._maps_queries = is_moved or not (
+            is_native or vectors.is_narrow or metric.ignores_length
+        )
         needs_unit = metric.ignores_length and np.abs(vectors.lengths - 1).max() > UNIT_TOLERANCE
         #: Whether the stored rows need no transform.
         self.is_identity = is_native and not (is_moved or needs_unit)

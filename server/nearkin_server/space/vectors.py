@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.schema import MetricName
-from nearkin.core.vectors import Floats, Numbers
+from nearkin.core.schema import MetricName, Settings
+from nearkin.core.vectors import FLOAT32, Floats, Numbers
 from nearkin.scale import Scale
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.faiss_loader import faiss
@@ -75,6 +75,12 @@ class Vectors:
         self.scale_seconds = self.dim * _SCALE_SECONDS if scale else 0
         #: The cost of one distance to a row that is not in the processor's cache.
         self.pair_seconds: float = 4e-8 + self.dim * self.type.number_seconds + self.scale_seconds
+
+    @classmethod
+    def of(cls, values: Numbers, lengths: Doubles, settings: Settings) -> "Vectors":
+        """From the `Points` of a collection's rows."""
+        scale = settings.scale if values.itemsize < FLOAT32.itemsize else None
+        return cls(values, lengths, settings.metric, scale)
 
     def take(self, rows: Ints) -> "Vectors":
         return Vectors(self.values[rows], self.lengths[rows], self.metric.name, self.scale)
