@@ -41,10 +41,12 @@ def create_collection(
     """Create a collection of vectors of length ``dim``, and return its handle.
 
     Args:
-        metric: ``"l2"`` (the default), ``"l1"``, ``"cosine"`` or ``"dot"``.
+        metric: ``"l2"`` (the default), ``"l1"``, ``"cosine"``, ``"dot"``, or ``"hamming"``,
+            whose vectors are ``dim`` bits.
         index: ``"auto"`` (the default), ``"flat"``, ``"ivf"``, ``"hnsw"`` or ``"kdtree"``.
         recall: The share of true neighbours that searches must find; 0.95 by default.
-        dtype: ``"float32"`` (the default) or ``"float64"``.
+        dtype: ``"float32"`` (the default), ``"float64"``, ``"float16"``, ``"int8"`` or
+            ``"uint8"``. Bits are always packed into ``"uint8"``.
         fields: The type of each metadata field, as in ``{"price": "float"}``. Writes can then
             name no other field. Without it, each write adds the fields that it names.
         scale: Standardise the features of rows and queries, as ``Scale.fit(X)`` measured them.

@@ -21,11 +21,19 @@ from nearkin.core.columns import (
     join_columns,
     wider_type,
 )
-from nearkin.core.vectors import STORED_DTYPES, Dtype, Floats, Matrix, checked_lengths, conform
+from nearkin.core.vectors import (
+    STORED_DTYPES,
+    Dtype,
+    Matrix,
+    Numbers,
+    RowFormat,
+    checked_lengths,
+    widened,
+)
 from nearkin.errors import InvalidArgument
 from nearkin.scale import Scale
 
-MetricName = Literal["l2", "l1", "cosine", "dot"]
+MetricName = Literal["l2", "l1", "cosine", "dot", "hamming"]
 IndexKind = Literal["auto", "flat", "ivf", "hnsw", "kdtree"]
 
 
@@ -46,15 +54,35 @@ class Settings:
     def precision(self) -> np.dtype[Any]:
         return STORED_DTYPES[self.dtype]
 
+    @cached_property
+    def row_format(self) -> RowFormat:
+        """That of the vectors as they were written."""
+        return RowFormat.of(self.dim, self.dtype, self.metric)
+
+    @cached_property
+    def point_format(self) -> RowFormat:
+        """That of the rows which are searched, `Points.values`."""
+        return self.row_format
+
+    @cached_property
+    def input_query_format(self) -> RowFormat:
+        """That of queries before any scale."""
+        return self.row_format.for_queries()
+
+    @cached_property
+    def query_format(self) -> RowFormat:
+        """That of queries in the space that is searched."""
+        return self.point_format.for_queries()
+
 
 class Points(NamedTuple):
     """Checked vectors."""
 
     #: As written, at the collection's precision.
-    vectors: Floats
-    #: In the space that is searched.
-    values: Floats
-    #: The length of each of `values`.
+    vectors: Numbers
+    #: In the space that is searched; but narrow rows get their scale only as they are read.
+    values: Numbers
+    #: The length of each in that space.
     lengths: NDArray[np.float64]
 
 
@@ -148,12 +176,20 @@ class Schema:
         return self.types.get(name, "null")
 
     def points(self, matrix: Matrix, what: str) -> Points:
-        """Check rows or queries, and map them into the space that is searched."""
+        """Check rows, and map them into the space that is searched."""
+        points = self._mapped(matrix, self.settings.row_format, what)
+        is_narrow = self.settings.point_format.is_narrow
+        return points._replace(values=points.vectors) if is_narrow else points
+
+    def queries(self, matrix: Matrix, what: str) -> Points:
+        """As `points`, for queries, which keep float32 where rows are narrow."""
+        return self._mapped(matrix, self.settings.input_query_format, what)
+
+    def _mapped(self, matrix: Matrix, format: RowFormat, what: str) -> Points:
         settings = self.settings
-        vectors = conform(matrix, settings.dim, settings.precision, self.feature_names, what)
-        values = vectors
+        vectors = values = format.conform(matrix, self.feature_names, what)
         if settings.scale:
-            values, what = settings.scale.apply(vectors), f"{what}, once scaled"
+            values, what = settings.scale.apply(widened(vectors)), f"{what}, once scaled"
         return Points(vectors, values, checked_lengths(values, settings.metric, what))
 
     def ids(self, ids: Column, what: str = "ids") -> Column:

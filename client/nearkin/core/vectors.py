@@ -80,12 +80,13 @@ class RowFormat(NamedTuple):
 
     def conform(self, matrix: Matrix, feature_names: Sequence[str], what: str) -> Numbers:
         """The vectors in this format, and in a collection's order of features."""
-        dim, dtype, is_bits = self
-        return (
-            _as_bits(matrix, self, feature_names, what)
-            if is_bits
-            else conform(matrix, dim, dtype, feature_names, what)
-        )
+        if self.is_bits:
+            return _as_bits(matrix, self, feature_names, what)
+        return conform(matrix, self.dim, self.dtype, feature_names, what)
+
+
+def default_dtype(metric: str | None) -> Dtype:
+    return "uint8" if metric == "hamming" else "float32"
 
 
 def widened(values: Numbers) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any
 from nearkin.core import limits
 from nearkin.core.columns import ColumnType, wider_type
 from nearkin.core.schema import Schema, Settings, with_fields
+from nearkin.core.vectors import default_dtype
 from nearkin.errors import (
     AlreadyExists,
     InvalidArgument,
@@ -81,7 +82,7 @@ class Engine(ABC):
     ) -> str:
         """Create a collection with the stated settings and any declared fields. Returns its uid."""
         naming.check_name("a collection's name", name)
-        settings = Settings(**stated)
+        settings = Settings(**{"dtype": default_dtype(stated.get("metric")), **stated})
         features = self._check_settings(settings)
         state = CollectionState(
             Schema(settings, with_fields({}, fields or {}), features, fields is not None)

@@ -2,12 +2,14 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,6 @@ import faiss
 import numpy as np
 
 from nearkin.core.schema import Settings
-from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.graphs import Symphony
@@ -38,7 +39,7 @@ class Stopped(Exception):
 class BuildSpec:
     """All that a build needs, in a form that another process can take."""
 
-    #: A file of raw rows, in the space that is searched.
+    #: A file of raw rows, in the settings' `point_format`.
     rows: str
     #: What the paths of the new files start with.
     prefix: str
@@ -46,6 +47,8 @@ class BuildSpec:
     autotune: bool = False
     #: The bytes that one candidate may take when autotuning.
     memory: float = 0
+    #: The processes that will each load the indexes. What cannot be mapped counts for each.
+    processes: int = 1
     #: A file of raw queries that earlier indexes met, to calibrate on too.
     remembered: str | None = None
 
@@ -67,14 +70,13 @@ def library_of(kind: str) -> str:
 def build(spec: BuildSpec, threads: int = 1) -> Built:
     settings = spec.settings
 
-    def read(path: str) -> Floats:
-        return np.asarray(np.memmap(path, settings.precision, "r")).reshape(-1, settings.dim)
-
-    rows, remembered = read(spec.rows), read(spec.remembered) if spec.remembered else None
-    vectors = Vectors(rows, lengths(rows), settings.metric)
+    vectors = Vectors.measured(settings.point_format.view(np.memmap(spec.rows, mode="r")), settings)
+    remembered = None
+    if spec.remembered:
+        remembered = settings.query_format.view(Path(spec.remembered).read_bytes())
     with workers.Allowance(alone=threads == 1):
         if spec.autotune:
-            choice = autotune(vectors, settings, threads, spec.memory, remembered)
+            choice = autotune(vectors, settings, threads, spec.memory, remembered, spec.processes)
         else:
             choice = choose_quickly(vectors, settings, threads, remembered)
     files = []
@@ -95,13 +97,17 @@ def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool], threads: in
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "OMP_WAIT_POLICY": "passive",  # Spinning would take the cores from searches.
     }
-    arguments = json.dumps([asdict(spec), threads or workers.cores(), os.getpid()])
-    command = [sys.executable, "-P", "-m", __name__, arguments]
+    command = [sys.executable, "-P", "-m", __name__]
     niceness = os.getpriority(os.PRIO_PROCESS, 0) + workers.BUILDER_NICENESS
     pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment, umask=0o077
-    ) as child:
+    # A scale can be too long for a command line, or to wait in a pipe.
+    with tempfile.TemporaryFile(dir=Path(spec.prefix).parent) as arguments:
+        pickle.dump((spec, threads or workers.cores(), os.getpid()), arguments)
+        arguments.seek(0)
+        child = subprocess.Popen(
+            command, stdin=arguments, stdout=pipe, stderr=pipe, env=environment, umask=0o077
+        )
+    with child:
         try:
             os.setpriority(os.PRIO_PROCESS, child.pid, niceness)
             while wanted():
@@ -135,7 +141,7 @@ def _failure(status: int, errors: str) -> RuntimeError:
 
 
 def _main() -> None:
-    fields, threads, parent = json.loads(sys.argv[1])
+    spec, threads, parent = pickle.load(sys.stdin.buffer)
 
     def end_with_parent() -> None:
         while os.getppid() == parent:
@@ -143,7 +149,6 @@ def _main() -> None:
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    spec = BuildSpec(**fields | {"settings": Settings(**fields["settings"])})
     print(json.dumps(build(spec, threads)))
 
 

@@ -110,6 +110,7 @@ class Symphony(Graph):
 
     kind = "symphonyqg"
     kernels = ("l2", "ip")
+    is_mapped = False
     least_dim = 64
 
     def __init__(self, index: Any) -> None:

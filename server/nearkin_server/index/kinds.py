@@ -34,6 +34,8 @@ class Index(ABC):
     kernels: ClassVar[tuple[Kernel, ...]]
     #: Whether a row can be out of its reach although it is not far from the centre.
     can_lose_any_row: ClassVar[bool] = False
+    #: Whether `load` maps its file, so that processes share one copy.
+    is_mapped: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod

@@ -56,9 +56,8 @@ class Merge:
         parts_data = [segment.data for segment in self.sources]
         lengths = self._ordered([data.points.lengths for data in parts_data])
         keys = self._columns([data.keys for data in parts_data])
-        return SegmentData(
-            vectors, Vectors(points, lengths, parts_data[0].points.metric.name), keys
-        )
+        first = parts_data[0].points
+        return SegmentData(vectors, Vectors(points, lengths, first.metric.name, first.scale), keys)
 
     def segment(self, data: SegmentData, current: Sequence[Segment]) -> Segment:
         """The merged segment, with every change that its sources have in `current`."""

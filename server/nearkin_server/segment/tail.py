@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nearkin.core.columns import DTYPES, ID, Column, ColumnType
-from nearkin.core.schema import MetricName, Points
+from nearkin.core.schema import Points, Settings
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import Layer, StoredColumn
@@ -27,7 +27,7 @@ _LEAST_ROOM = 16
 
 
 def appended(
-    tail: Segment | None, points: Points, columns: Mapping[str, Column], metric: MetricName
+    tail: Segment | None, points: Points, columns: Mapping[str, Column], settings: Settings
 ) -> Segment:
     """The tail with more rows, or a new one. Only one thread at a time may call this for a shard.
 
@@ -47,7 +47,7 @@ def appended(
     }
     keys = {name: stored.pop(name) for name in (ID, SEQ, CREATED_SEQ)}
     live = tail.live.extended(end) if tail else LiveRows(end)
-    data = _TailData(arrays, keys, metric)
+    data = _TailData(arrays, keys, settings)
     if tail:
         data.last_search = tail.data.last_search
     return Segment.of(data, stored, live)
@@ -146,12 +146,12 @@ class _TailData(SegmentData):
     """One version of a tail's rows. It finds ids in a dictionary, so as not to sort them anew."""
 
     def __init__(
-        self, arrays: _Arrays, keys: Mapping[str, StoredColumn], metric: MetricName
+        self, arrays: _Arrays, keys: Mapping[str, StoredColumn], settings: Settings
     ) -> None:
         self.arrays, size = arrays, arrays.size
         vectors = arrays.vectors[:size]
         points = vectors if arrays.points is arrays.vectors else arrays.points[:size]
-        super().__init__(vectors, Vectors(points, arrays.lengths[:size], metric), keys)
+        super().__init__(vectors, Vectors.of(points, arrays.lengths[:size], settings), keys)
 
     def find(self, ids: Column) -> Ints:
         found = map(self.arrays.rows.get, ids.values.tolist(), repeat(-1))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nearkin.core.columns import ID, Column, concatenate, nulls
-from nearkin.core.schema import Batch, MetricName, Points
+from nearkin.core.schema import Batch, Points, Settings
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.retyping import retyped
@@ -66,7 +66,7 @@ def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> 
         columns = {**_inherited(snapshot, batch, found, places), **batch.columns}
         columns = {name: column for name, column in columns.items() if column.type != "null"}
         points = entry.points or schema.points(batch.matrix, "vectors")
-        _add(segments, points, columns, schema.settings.metric, claimed)
+        _add(segments, points, columns, schema.settings, claimed)
     return Snapshot(entry.state, segments)
 
 
@@ -89,19 +89,19 @@ def _add(
     segments: list[Segment],
     points: Points,
     columns: dict[str, Column],
-    metric: MetricName,
+    settings: Settings,
     claimed: Container[SegmentData],
 ) -> None:
     """Put new rows into the tail, or into a segment of their own. A tail stays the last."""
     tail = segments[-1] if segments and is_tail_sized(segments[-1]) else None
     vectors = points.vectors
     if len(vectors) >= TAIL_ROWS or vectors.nbytes + bytes_in(columns) >= _TAIL_BYTES:
-        segments.insert(len(segments) - bool(tail), _segment(points, columns, metric))
+        segments.insert(len(segments) - bool(tail), _segment(points, columns, settings))
     # Only restored rows can be older than the tail's, and a segment must keep its rows in order.
     elif tail and tail.data not in claimed and tail.data.seqs[-1] < columns[SEQ].values[0]:
-        segments[-1] = appended(tail, points, columns, metric)
+        segments[-1] = appended(tail, points, columns, settings)
     else:
-        segments.append(appended(None, points, columns, metric))
+        segments.append(appended(None, points, columns, settings))
 
 
 def _inherited(snapshot: Snapshot, batch: Batch, found: Mask, places: Places) -> dict[str, Column]:
@@ -123,8 +123,8 @@ def _inherited(snapshot: Snapshot, batch: Batch, found: Mask, places: Places) ->
     }
 
 
-def _segment(points: Points, columns: dict[str, Column], metric: MetricName) -> Segment:
+def _segment(points: Points, columns: dict[str, Column], settings: Settings) -> Segment:
     stored = {name: StoredColumn.of(to_arrow(column)) for name, column in columns.items()}
     keys = {name: stored.pop(name) for name in (ID, SEQ, CREATED_SEQ)}
-    data = SegmentData(points.vectors, Vectors(points.values, points.lengths, metric), keys)
+    data = SegmentData(points.vectors, Vectors.of(points.values, points.lengths, settings), keys)
     return Segment.of(data, stored)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.schema import MetricName, Settings
-from nearkin.core.vectors import FLOAT32, Floats, Numbers
+from nearkin.core.vectors import FLOAT32, Floats, Numbers, lengths
 from nearkin.scale import Scale
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.faiss_loader import faiss
@@ -82,10 +82,18 @@ class Vectors:
         scale = settings.scale if values.itemsize < FLOAT32.itemsize else None
         return cls(values, lengths, settings.metric, scale)
 
+    @classmethod
+    def measured(cls, values: Numbers, settings: Settings) -> "Vectors":
+        """As `of`, for rows whose lengths are not at hand."""
+        unmeasured = cls.of(values, np.ones(len(values)), settings)
+        step = max(_WIDENED_AT_ONCE // unmeasured.dim, 1)
+        parts = (unmeasured.read(slice(at, at + step)) for at in range(0, len(values), step))
+        return cls.of(values, np.concatenate([lengths(part) for part in parts]), settings)
+
     def take(self, rows: Ints) -> "Vectors":
         return Vectors(self.values[rows], self.lengths[rows], self.metric.name, self.scale)
 
-    def read(self, rows: slice | Ints) -> Floats:
+    def read(self, rows: slice | Ints) -> Numbers:
         """Some rows in the form that queries have. Those of a narrow type are a new array."""
         values = self.values[rows] if isinstance(rows, slice) else self.values.take(rows, axis=0)
         if self.type.widen is None:

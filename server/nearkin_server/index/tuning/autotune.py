@@ -52,9 +52,13 @@ def autotune(
     threads: int,
     memory: float,
     remembered: Floats | None = None,
+    processes: int = 1,
 ) -> Choice:
-    """The fastest choice at the recall target, among those whose index fits in `memory`."""
-    return _Autotuner(vectors, settings, threads, memory, remembered).choose()
+    """The fastest choice at the recall target, among those whose index fits in `memory`.
+
+    An index that cannot be mapped must fit once for each of the `processes` that will load it.
+    """
+    return _Autotuner(vectors, settings, threads, memory, remembered, processes).choose()
 
 
 class _Autotuner:
@@ -71,9 +75,10 @@ class _Autotuner:
         threads: int,
         memory: float,
         remembered: Floats | None,
+        processes: int,
     ) -> None:
         self._vectors, self._settings = vectors, settings
-        self._threads, self._memory = threads, memory
+        self._threads, self._memory, self._processes = threads, memory, processes
         self._calibrator = Calibrator(vectors, 2000, threads, remembered)
         self._is_live = remembered is not None and len(remembered) >= _TELLING_QUERIES
         self._best, self._least_seconds = Choice("flat", ""), math.inf
@@ -127,7 +132,8 @@ class _Autotuner:
         return [_Candidate(Symphony)]
 
     def _fits(self, kind: type[Index]) -> bool:
-        return self._calibrator.distinct * kind.row_bytes(self._settings.dim) <= self._memory
+        size = self._calibrator.distinct * kind.row_bytes(self._vectors.dim)
+        return size * (1 if kind.is_mapped else self._processes) <= self._memory
 
     def _finalists(self, rivals: list[_Candidate]) -> Iterator[tuple[_Candidate, CalibratedIndex]]:
         """Build the leaders of a race. If one fails at full size, the next takes its place."""

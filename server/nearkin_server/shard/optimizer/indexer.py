@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-import numpy as np
-
 from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin_server import workers
@@ -85,7 +83,7 @@ class Indexer:
         spec = build.BuildSpec(
             rows=str(files.path(data.files.get("points") or data.files["vectors"])),
             prefix=str(files.directory / prefix),
-            settings=replace(settings, scale=None),  # Those rows are scaled already.
+            settings=settings,
             autotune=autotune,
             memory=self._spare_memory() / 2,
         )
@@ -98,8 +96,8 @@ class Indexer:
         """The queries that the shard's indexes have checked; those of the largest count most."""
         segments = sorted(self._shard.snapshot.segments, key=lambda own: own.live.count)
         queries = [own.searcher.experience.remembered for own in segments]
-        none = np.empty((0, settings.dim), settings.precision)
-        return latest_queries([none, *queries])
+        none = settings.query_format.empty(0)
+        return latest_queries([none, *queries]).astype(none.dtype)
 
     def _load(
         self,

@@ -82,7 +82,7 @@ class Optimizer:
     @property
     def _limits(self) -> policy.Limits:
         settings = self._settings
-        row_bytes = settings.dim * settings.precision.itemsize
+        row_bytes = settings.row_format.row_bytes
         most = min(_SEGMENT_BYTES // row_bytes, _SEGMENT_ROWS)
         return policy.Limits(row_bytes, choice.least_indexed_rows(settings), most)
 
