@@ -9,7 +9,7 @@ import pytest
 import nearkin
 from nearkin import col
 from nearkin_server.query.pipeline import Pipeline
-from nearkin_server.segment import filters
+from nearkin_server.segment.filters import compiler
 from nearkin_server.service.methods import METHODS
 from nearkin_server.transport.in_process import InProcess
 from tests import support
@@ -63,7 +63,7 @@ def test_a_filter_is_evaluated_again_only_when_its_column_changes(local, monkeyp
     shop, ids = local.create_collection("shop", 1, index="flat"), np.arange(5000)
     shop.upsert(ids, ids[:, None], metadata={"n": ids, "other": ids})
     shop.wait_until_indexed()
-    evaluations = count_calls(monkeypatch, filters, "_evaluate")
+    evaluations = count_calls(monkeypatch, compiler, "_evaluate")
 
     def first():
         return shop.search([0], k=1, where=col("n") >= 10).ids.item()

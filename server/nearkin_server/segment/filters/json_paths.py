@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from nearkin.core.columns import ColumnType
 from nearkin.core.expressions import Path
 from nearkin_server.segment.columns import Layer
-from nearkin_server.segment.derived import derived
+from nearkin_server.segment.filters.derived import derived
 from nearkin_server.storage.arrow import ARROW_TYPES
 
 # Parsing holds the interpreter's lock and makes Python objects, so it goes by blocks.

@@ -14,12 +14,10 @@ from nearkin.core.limits import quoted
 from nearkin.core.schema import Schema
 from nearkin.errors import InvalidArgument
 from nearkin_server.segment.columns import Layer, digest
-from nearkin_server.segment.conditions import COMPARISONS, Columns, Condition, Test
-from nearkin_server.segment.formulas import Cells, compile_formula, fields_of, type_at
-from nearkin_server.segment.json_paths import values_at
+from nearkin_server.segment.filters.conditions import COMPARISONS, Columns, Condition, Test
+from nearkin_server.segment.filters.formulas import Cells, compile_formula, fields_of, type_at
+from nearkin_server.segment.filters.json_paths import values_at
 from nearkin_server.storage.arrow import to_arrow
-
-__all__ = ["Condition", "compile_filter"]
 
 _ARROW_COMPARISONS = {
     "eq": pc.equal,
@@ -138,6 +136,7 @@ def _compile_path_test(where: FieldTest) -> Condition:
         (field, path, operator),
         (field,),
         lambda column: column(field).map(evaluate),
+        at_path=(path, tests),
     )
 
 

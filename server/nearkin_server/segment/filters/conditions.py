@@ -1,6 +1,6 @@
 """Filters that have been checked against a schema, and their evaluation on a few rows.
 
-`filters` makes them, and evaluates them on whole columns with Arrow. A call of Arrow costs more
+`compiler` makes them, and evaluates them on whole columns with Arrow. A call of Arrow costs more
 than NumPy takes for a search's candidates, and it takes one value where a batch has one for each
 query. So the common tests have a second form here, and the others fall back on Arrow's.
 """
@@ -10,11 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nearkin.core.columns import Column, concatenate
-from nearkin.core.expressions import Operator
+from nearkin.core.columns import Column, ColumnType, concatenate
+from nearkin.core.expressions import Operator, Path
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.segment.columns import StoredColumn
-from nearkin_server.segment.memberships import Memberships
+from nearkin_server.segment.filters.memberships import Memberships
 from nearkin_server.storage.arrow import from_arrow, to_arrow
 
 #: From the name of a column to the column.
@@ -54,6 +54,8 @@ class Condition(NamedTuple):
     parts: tuple["Condition", ...] = ()
     #: Set if it is a test of its one field, and that is not JSON.
     test: Test | None = None
+    #: Set if it is a test of its one JSON field: the path, and the test for each type of value.
+    at_path: tuple[Path, Mapping[ColumnType, Test]] | None = None
 
 
 def matches(conditions: Sequence[Condition], cells: Mapping[str, Column]) -> Mask:

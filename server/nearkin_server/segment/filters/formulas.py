@@ -21,9 +21,9 @@ from nearkin.core.schema import Schema
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.segment.columns import Layer, StoredColumn
-from nearkin_server.segment.conditions import Columns, Condition, matches
-from nearkin_server.segment.derived import derived
-from nearkin_server.segment.json_paths import values_at
+from nearkin_server.segment.filters.conditions import Columns, Condition, matches
+from nearkin_server.segment.filters.derived import derived
+from nearkin_server.segment.filters.json_paths import values_at
 from nearkin_server.storage.arrow import from_arrow, to_arrow
 
 _EARTH_RADIUS_KM = 6371.0088
