@@ -121,7 +121,7 @@ def ask(
     try:
         responses: list[Any] = yield [partial(part, run) for run in runs]
     except InvalidArgument:
-        schema.points(queries, "queries")  # This names the row by its place in the whole batch.
+        schema.queries(queries, "queries")  # This names the row by its place in the whole batch.
         raise
     return responses
 

@@ -5,7 +5,7 @@ from typing import Any, cast, get_args
 from nearkin.core import limits, wire
 from nearkin.core.columns import ITEM_TYPES
 from nearkin.core.schema import Batch, Schema
-from nearkin.core.vectors import Matrix, checked_lengths, conform
+from nearkin.core.vectors import Matrix, checked_lengths
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import shard_pb2 as pb
 from nearkin.v1.collections_pb2 import CollectionInfo
@@ -86,7 +86,7 @@ def maintain_shard(engine: ClusterEngine, request: pb.MaintainShardRequest) -> A
 
 def _queries(schema: Schema, matrix: Matrix) -> Queries:
     settings = schema.settings
-    values = conform(matrix, settings.dim, settings.precision, (), "queries")
+    values = settings.query_format.conform(matrix, (), "queries")
     return Queries.of(values, checked_lengths(values, settings.metric, "queries"), settings.metric)
 
 

@@ -10,7 +10,7 @@ from nearkin_server.space.vectors import Queries, Vectors
 
 
 def queries_of(schema: Schema, matrix: Matrix, what: str = "queries") -> Queries:
-    _, values, sizes = schema.points(matrix, what)
+    _, values, sizes = schema.queries(matrix, what)
     return Queries.of(values, sizes, schema.settings.metric)
 
 
@@ -30,5 +30,5 @@ def stored_vectors(reader: Reader, ids: Column, skip: bool = False) -> tuple[Mas
 def vectors_of(reader: Reader, ids: Column) -> Vectors:
     """These rows, in the space that is searched."""
     schema = reader.state.schema
-    _, values, sizes = schema.points(stored_vectors(reader, ids)[1], "vectors")
+    _, values, sizes = schema.queries(stored_vectors(reader, ids)[1], "vectors")
     return Vectors(values, sizes, schema.settings.metric)

@@ -124,7 +124,7 @@ def _average(schema: Schema, likes: _Weighted, dislikes: _Weighted | None) -> Qu
         return np.asarray(np.einsum("i,ij->j", shares, points))
 
     target = 2 * mean(likes) - mean(dislikes) if dislikes else mean(likes)
-    values = target.astype(settings.precision)[None]
+    values = metric.queries_near(target[None], settings.query_format.dtype)
     size = lengths(values)
     if metric.ignores_length and size[0] < 1e-7:
         raise InvalidArgument("the examples cancel out, and leave no direction to search in")

@@ -56,7 +56,7 @@ def similar(
     It also tells which of the ids were found.
     """
     count, settings = ids.size, (origin or reader).state.schema.settings
-    size = count * settings.dim * settings.precision.itemsize
+    size = count * settings.input_query_format.row_bytes
     limits.check("the bytes of the ids' vectors", size, limits.REPLY_BYTES)
     check_volume(count, pipeline.options.k, reader, pipeline.options.params)
     found, matrix = stored_vectors(origin or reader, ids, skip)

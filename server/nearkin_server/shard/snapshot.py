@@ -147,8 +147,7 @@ class Snapshot:
         if len(groups) == 1 and len(places.rows):
             [(number, rows)] = groups
             return self.segments[number].data.vectors.take(rows, axis=0)
-        settings = self.state.schema.settings
-        values = np.empty((len(places.rows), settings.dim), settings.precision)
+        values = self.state.schema.settings.row_format.empty(len(places.rows))
         for number, rows in groups if len(values) else ():
             values[places.segments == number] = self.segments[number].data.vectors[rows]
         return values

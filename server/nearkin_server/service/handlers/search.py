@@ -193,7 +193,7 @@ def take_queries(request: Any, exclusion: Exclusion | None = None) -> QueryInput
     request.ClearField("queries")
     values, names = matrix
     count, dim = values.shape
-    batch_key = (dim, values.itemsize, names) if count and not exclusion else None
+    batch_key = (dim, values.dtype, names) if count and not exclusion else None
     return QueryInputs(count, batch_key, matrix, packed, exclusion)
 
 
