@@ -1,64 +1,202 @@
 """Reading vectors from the arrays, tensors and tables that users have."""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from numbers import Number
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.columns.cells import untensored as untensored
+from nearkin.core.columns import frames
+from nearkin.core.columns.arrays import as_array, is_array
+from nearkin.core.columns.arrays import untensored as untensored
+from nearkin.core.columns.cells import is_null
+from nearkin.core.columns.reading import is_lone
+from nearkin.core.columns.tables import as_table, check_equal_sizes, has_names, is_table
+from nearkin.core.limits import quoted
 from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix
 from nearkin.errors import InvalidArgument
+
+_NUMBERS = "iufb"
 
 
 def as_matrix(vectors: Any, what: str) -> Matrix:
     """Read what a user gave, without changing a value. One vector is a batch of one."""
     names: tuple[str, ...] = ()
     array = vectors
-    if type(vectors) is not np.ndarray:
+    if type(vectors) is not np.ndarray or vectors.dtype.kind not in _NUMBERS:
         if isinstance(vectors, Matrix):
             return vectors
-        names = _feature_names(vectors)
-        array = _as_array(vectors, what)
+        array, names = _read(vectors, what)
     if array.dtype != FLOAT32 and array.dtype != FLOAT64:
         array = _as_floats(array, what)
     if array.ndim == 1:
         array = array[None] if len(array) else array.reshape(0, 0)
     if array.ndim != 2:
         raise InvalidArgument(f"{what} must be one vector or a matrix, not shape {array.shape}")
-    return Matrix(array, names if len(names) == array.shape[1] else ())
+    return Matrix(array, names)
 
 
-def _feature_names(table: Any) -> tuple[str, ...]:
-    # One row of a DataFrame is a Series that has the names as its index.
-    names = table.keys() if hasattr(table, "iloc") else getattr(table, "columns", ())
-    if hasattr(table, "iloc") and table.ndim == 1 and len(table) and np.ndim(table.iloc[0]):
-        return ()
-    return tuple(names) if all(isinstance(name, str) for name in names) else ()
+def is_one_vector(vectors: Any) -> bool:
+    """Whether it is a vector by itself, as against a batch that happens to have one."""
+    if isinstance(vectors, list | tuple):
+        return bool(vectors) and isinstance(vectors[0], Number)
+    return getattr(vectors, "ndim", None) == 1 and vectors.dtype != object
 
 
-def _as_array(vectors: Any, what: str) -> NDArray[Any]:
-    if hasattr(vectors, "toarray"):
-        raise InvalidArgument(f"{what} is a sparse matrix; make it dense with .toarray()")
-    if isinstance(vectors, list | tuple) and vectors and hasattr(vectors[0], "detach"):
-        vectors = list(map(untensored, vectors))
+def _read(vectors: Any, what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
+    """An array of numbers, and the names of its columns if it has them."""
+    if type(vectors) is list and vectors and type(vectors[0]) is float:
+        return _from_rows(vectors, what), ()
+    if isinstance(vectors, Iterator):
+        vectors = list(vectors)
+    if hasattr(type(vectors), "iloc") and vectors.ndim == 1 and is_table(vectors):
+        # One row of a pandas frame, which would be slow to take apart into columns.
+        return _from_rows(vectors.to_numpy(), what, names := tuple(vectors.index)), names
+    if (wrapped := frames.wrap(vectors, what)) is not None:
+        with frames.reading(what):
+            if frames.is_frame(wrapped):
+                return _from_frame(wrapped, what)
+            return _from_rows(_numpy_of(wrapped), what), ()
+    if is_table(vectors) and not hasattr(vectors, "toarray"):
+        return _from_columns(as_table(vectors, what).cells, what)
+    if is_array(vectors):
+        return _from_rows(_unmasked(vectors, what), what), ()
+    if isinstance(vectors, Set):
+        raise InvalidArgument(f"{what} is a set, which has no order; use a list")
+    return _from_rows(np.array(vectors, object) if is_lone(vectors) else list(vectors), what), ()
+
+
+def _from_frame(frame: Any, what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
+    dtypes = set(frame.schema.dtypes())
+    # Integers beside floats would be rounded without a word, so those go column by column.
+    if all(dtype.is_float() for dtype in dtypes) or (
+        len(dtypes) == 1 and dtypes.pop().is_integer()
+    ):
+        array = frame.to_numpy() if frame.columns else np.empty((len(frame), 0))
+        if array.dtype.kind in _NUMBERS and not np.isnan(array).any():
+            return array, tuple(frame.columns) if has_names(frame.columns) else ()
+    return _from_columns(dict(zip(frame.columns, frame.iter_columns(), strict=True)), what)
+
+
+def _from_columns(table: Mapping[Any, Any], what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
+    """Stack columns of numbers. A table may instead have one column, of whole vectors."""
+    columns = {}
+    for name, cells in table.items():
+        label = f"{what}[{quoted(name)}]"
+        if (series := frames.wrap(cells, label)) is not None:
+            cells = _numpy_of(series)
+        elif is_array(cells):
+            cells = np.atleast_1d(_unmasked(cells, label))
+        else:
+            cells = np.fromiter([cells] if is_lone(cells) else cells, object)
+        if len(table) == 1 and not all(map(is_lone, cells[: 1 if cells.dtype != object else None])):
+            return _from_rows(cells, label), ()
+        if cells.ndim > 1:
+            raise InvalidArgument(f"{label} must have one number for each row")
+        column = columns[name] = _as_floats(_from_rows(cells[:, None], what, [name]), label)
+        for row in np.flatnonzero(np.isnan(column))[:1]:
+            raise _not_a_number(None, row, name, what)
+    check_equal_sizes({name: len(column) for name, column in columns.items()}, what)
+    array = np.hstack(list(columns.values())) if columns else np.empty((0, 0))
+    return array, tuple(columns) if has_names(columns) else ()
+
+
+def _numpy_of(series: Any) -> NDArray[Any]:
+    values: NDArray[Any] = series.to_numpy()
+    if values.ndim > 1 and series.null_count():  # A missing vector has become a row of NaN.
+        return np.fromiter(series.to_list(), object)
+    return values
+
+
+def _unmasked(values: Any, what: str) -> NDArray[Any]:
+    array, mask = as_array(values, what)
+    if mask is not None:
+        row, *_, column = np.argwhere(np.atleast_2d(mask))[0]
+        raise InvalidArgument(f"{what}: row {row}, column {column} is masked, and so has no value")
+    return array
+
+
+def _from_rows(rows: Any, what: str, names: Sequence[Any] = ()) -> NDArray[Any]:
+    """An array of numbers from a list or an array, of numbers or of vectors."""
+    if isinstance(rows, np.ndarray):
+        if rows.dtype.kind in _NUMBERS:
+            return rows
+        if rows.dtype.kind in "mM" and rows.size:  # `tolist` would make integers of them.
+            raise _not_a_number(rows.flat[0], 0, names[0] if names else 0, what)
+        rows = rows.tolist()
+        if not isinstance(rows, list):
+            raise InvalidArgument(
+                f"{what} must be one vector or a matrix, not {quoted(rows)}, which has shape ()"
+            )
+    if (
+        rows
+        and type(rows[0]) is not float
+        and not set(map(type, rows)) <= {list, np.ndarray, int, float}
+    ):
+        rows = [_plain_row(row, f"{what}[{place}]") for place, row in enumerate(rows)]
     try:
-        return np.asarray(untensored(vectors))
-    except ValueError:
-        sizes = [np.size(np.array(row, object)) for row in vectors]
-        row = int(np.argmax(np.array(sizes) != sizes[0]))
+        array = np.asarray(rows)
+        if array.dtype.kind in _NUMBERS:
+            return array
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    return _from_odd_rows(rows, what, names)
+
+
+def _plain_row(row: Any, what: str) -> Any:
+    if is_table(row):
+        raise InvalidArgument(f"{what} has names, but the first row has none to match them with")
+    if is_array(row) and not isinstance(row, np.generic) and not is_null(row):
+        return _unmasked(row, what)
+    return list(row) if isinstance(row, Iterator) else row
+
+
+def _from_odd_rows(rows: list[Any], what: str, names: Sequence[Any]) -> NDArray[Any]:
+    """Name what NumPy could not read as a matrix of numbers. Only Decimals get through."""
+    is_one = all(map(is_lone, rows)) and not all(map(is_null, rows[:2]))
+    matrix: list[list[float]] = []
+    for row, vector in enumerate([rows] if is_one else rows):
+        if is_null(vector):
+            raise InvalidArgument(f"{what}: row {row} has no vector; it is missing")
+        if is_lone(vector) or isinstance(vector, Set) or not isinstance(vector, Iterable):
+            raise InvalidArgument(f"{what}: row {row} is {quoted(vector)}, not a vector")
+        numbers = [
+            _number(value, row, names[column] if names else column, what)
+            for column, value in enumerate(vector)
+        ]
+        if matrix and len(numbers) != len(matrix[0]):
+            raise InvalidArgument(
+                f"{what}: row {row} has {len(numbers)} dimensions, but row 0 has {len(matrix[0])}"
+            )
+        matrix.append(numbers)
+    return np.array(matrix)
+
+
+def _number(value: Any, row: int, column: Any, what: str) -> float:
+    if not isinstance(value, Number | np.bool_) or isinstance(value, complex | np.complexfloating):
+        raise _not_a_number(value, row, column, what)
+    if isinstance(value, int) and (abs(value) >= 2**1023 or float(value) != value):
         raise InvalidArgument(
-            f"{what}: row {row} has {sizes[row]} dimensions, but row 0 has {sizes[0]}"
-        ) from None
+            f"{what}: row {row}, column {quoted(column)} is an integer that float64 would round"
+        )
+    try:
+        return float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise _not_a_number(value, row, column, what) from None
+
+
+def _not_a_number(value: Any, row: int, column: Any, what: str) -> InvalidArgument:
+    found = "missing" if is_null(value) else quoted(value)
+    return InvalidArgument(
+        f"{what}: row {row}, column {quoted(column)} is {found}, but vectors must be real numbers"
+    )
 
 
 def _as_floats(array: NDArray[Any], what: str) -> Floats:
-    if array.dtype == object and array.ndim:  # a column of vectors, or a table of mixed types
-        array = _as_array(array.tolist(), what)
-    if array.dtype.kind not in "iufb":
-        raise InvalidArgument(f"{what} must be real numbers, without text or gaps")
     if array.dtype.kind in "iu" and array.dtype.itemsize > 2:
         peak = max(int(array.max(initial=0)), -int(array.min(initial=0)))
         if peak > 2**53 and (array.astype(FLOAT64).astype(object) != array.astype(object)).any():
             raise InvalidArgument(f"{what} holds integers above {2**53} that float64 would round")
         return array.astype(FLOAT32 if peak <= 2**24 else FLOAT64)
-    return array.astype(FLOAT32 if array.dtype.itemsize <= 4 else FLOAT64)
+    return array.astype(FLOAT32 if array.dtype.itemsize <= 4 else FLOAT64, copy=False)

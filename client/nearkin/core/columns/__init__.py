@@ -17,6 +17,7 @@ from nearkin.core.columns.column import (
     with_nulls,
 )
 from nearkin.core.columns.reading import as_column, as_ids
+from nearkin.core.columns.tables import as_columns, is_table
 
 __all__ = [
     "DTYPES",
@@ -28,6 +29,7 @@ __all__ = [
     "Column",
     "ColumnType",
     "as_column",
+    "as_columns",
     "as_ids",
     "cast_column",
     "check_cells",
@@ -35,6 +37,7 @@ __all__ = [
     "concatenate",
     "convert_column",
     "convert_numbers",
+    "is_table",
     "join_columns",
     "nulls",
     "objects",

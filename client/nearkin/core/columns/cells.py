@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nearkin.core import limits
 from nearkin.core.columns import json_text, timestamps
+from nearkin.core.columns.arrays import as_array
 from nearkin.core.columns.checks import check_cells, map_cells
 from nearkin.core.columns.column import DTYPES, Column, ColumnType, nulls, objects, with_nulls
 from nearkin.errors import InvalidArgument
@@ -139,14 +140,22 @@ def _typed_lists(
         lists = map_cells(lambda items: _json_value(items, 0), lists, present, name)
         classes = set(map(type, chain.from_iterable(lists)))
     if classes <= {str}:
-        map_cells(_check_text, lists, present, name)
+        _check_all(_check_text, lists, present, name)
         return "list", lists
     if classes == {int}:
-        map_cells(
-            lambda items: items and (_int64(min(items)), _int64(max(items))), lists, present, name
-        )
+        _check_all(_check_integers, lists, present, name)
         return "int_list", lists
     return "json", lists
+
+
+def _check_all(
+    check: Callable[[Any], None], cells: NDArray[Any], present: NDArray[np.bool_], name: str
+) -> None:
+    """Check the items of all cells at once, and go row by row only to name the one at fault."""
+    try:
+        check(chain.from_iterable(cells))
+    except ValueError:
+        map_cells(check, cells, present, name)
 
 
 def _json_value(value: Any, depth: int) -> Any:
@@ -231,20 +240,11 @@ def _read_arrow_scalar(scalar: Any) -> Any:
 
 
 def _read_array(value: Any) -> Any:
-    array = np.asanyarray(untensored(value))
+    array = value if isinstance(value, np.ndarray) else as_array(value, "it")[0]
     if not array.ndim:
         return _plain(array[()]) if array.dtype != object else _refuse(value)
     # `tolist` would widen a float32 as it is, and turn nanoseconds into integers.
     return list(array) if array.dtype.kind in "fMm" else array.tolist()
-
-
-def untensored(value: Any) -> Any:
-    """A PyTorch tensor as one that NumPy can read. Any other value is left as it is."""
-    if not hasattr(value, "detach"):
-        return value
-    tensor = value.detach().cpu()
-    # NumPy has no bfloat16.
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def _refuse(value: Any) -> Any:
@@ -255,6 +255,11 @@ def _int64(number: Any) -> Any:
     if not -(2**63) <= number < 2**63:
         raise ValueError("a whole number cannot be outside signed 64 bits")
     return number
+
+
+def _check_integers(numbers: Any) -> None:
+    _int64(max(numbers := list(numbers), default=0))
+    _int64(min(numbers, default=0))
 
 
 def _exact_float(number: int) -> None:
