@@ -99,8 +99,9 @@ def test_writes_keep_what_they_do_not_name(create):
         (1.5, 2, 2.0),
         (None, "a", "a"),
         (1, float("nan"), None),
-        (1, 2.5, InvalidArgument),
-        (1, 2.0**63, InvalidArgument),
+        (1, 2.5, 2.5),
+        (2**53 + 1, 2.5, InvalidArgument),
+        (1, 2.0**63, 2.0**63),
         (1.5, 2**53 + 1, InvalidArgument),
         (1.5, float("inf"), InvalidArgument),
         (1, True, InvalidArgument),
@@ -180,8 +181,8 @@ def test_bad_columns(create):
     shop = create(1)
     with pytest.raises(InvalidArgument, match="labels has 1 rows, but vectors has 2"):
         shop.add([[1], [2]], labels=[1])
-    with pytest.raises(InvalidArgument, match="map each field"):
-        shop.add([1], metadata=[{"a": 1}])
+    with pytest.raises(InvalidArgument, match="not a dict of fields"):
+        shop.add([1], metadata=[1])
     with pytest.raises(InvalidArgument, match="use labels="):
         shop.add([1], metadata={"label": [1]})
     with pytest.raises(InvalidArgument, match="not lists"):

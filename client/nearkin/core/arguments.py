@@ -26,3 +26,9 @@ def number(what: str, value: object) -> float:
     if not isinstance(value, int | float | np.integer | np.floating):
         raise InvalidArgument(f"{what} must be a number, not {limits.quoted(value)}")
     return float(value)
+
+
+def flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InvalidArgument(f"{what} must be True or False, not {limits.quoted(value)}")
+    return bool(value)

@@ -1,6 +1,7 @@
 """Reading vectors from the arrays, tensors and tables that users have."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from itertools import filterfalse
 from numbers import Number
 from typing import Any
 
@@ -48,8 +49,6 @@ def _read(vectors: Any, what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
     """An array of numbers, and the names of its columns if it has them."""
     if type(vectors) is list and vectors and type(vectors[0]) is float:
         return _from_rows(vectors, what), ()
-    if isinstance(vectors, Iterator):
-        vectors = list(vectors)
     if hasattr(type(vectors), "iloc") and vectors.ndim == 1 and is_table(vectors):
         # One row of a pandas frame, which would be slow to take apart into columns.
         return _from_rows(vectors.to_numpy(), what, names := tuple(vectors.index)), names
@@ -57,7 +56,11 @@ def _read(vectors: Any, what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
         with frames.reading(what):
             if frames.is_frame(wrapped):
                 return _from_frame(wrapped, what)
-            return _from_rows(_numpy_of(wrapped), what), ()
+            vectors = _numpy_of(wrapped)
+    if isinstance(vectors, Iterator) or (
+        type(vectors) is np.ndarray and vectors.dtype == object and vectors.ndim == 1
+    ):
+        vectors = list(vectors)
     if is_table(vectors) and not hasattr(vectors, "toarray"):
         return _from_columns(as_table(vectors, what).cells, what)
     if is_array(vectors):
@@ -90,10 +93,10 @@ def _from_columns(table: Mapping[Any, Any], what: str) -> tuple[NDArray[Any], tu
             cells = np.atleast_1d(_unmasked(cells, label))
         else:
             cells = np.fromiter([cells] if is_lone(cells) else cells, object)
-        if len(table) == 1 and not all(map(is_lone, cells[: 1 if cells.dtype != object else None])):
+        if cells.ndim > 1 or not is_lone(next(filterfalse(is_null, cells), None)):
+            if len(table) > 1:
+                raise InvalidArgument(f"{label} holds whole vectors, so pass that column alone")
             return _from_rows(cells, label), ()
-        if cells.ndim > 1:
-            raise InvalidArgument(f"{label} must have one number for each row")
         column = columns[name] = _as_floats(_from_rows(cells[:, None], what, [name]), label)
         for row in np.flatnonzero(np.isnan(column))[:1]:
             raise _not_a_number(None, row, name, what)
@@ -127,7 +130,7 @@ def _from_rows(rows: Any, what: str, names: Sequence[Any] = ()) -> NDArray[Any]:
         rows = rows.tolist()
         if not isinstance(rows, list):
             raise InvalidArgument(
-                f"{what} must be one vector or a matrix, not {quoted(rows)}, which has shape ()"
+                f"{what} must have the shape of a vector or a matrix, but is {quoted(rows)}"
             )
     if (
         rows

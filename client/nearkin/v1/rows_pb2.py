@@ -26,39 +26,49 @@ from nearkin.v1 import data_pb2 as nearkin_dot_v1_dot_data__pb2
 from nearkin.v1 import filter_pb2 as nearkin_dot_v1_dot_filter__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15nearkin/v1/rows.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"W\n\rUpsertRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x1f\n\x0eUpsertResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"T\n\nAddRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x12\n\nrequest_id\x18\x03 \x01(\t\".\n\x0b\x41\x64\x64Response\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\"}\n\rUpdateRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12$\n\x07missing\x18\x03 \x01(\x0e\x32\x13.nearkin.v1.Missing\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x1f\n\x0eUpdateResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"{\n\rDeleteRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12!\n\x05where\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x1f\n\x0e\x44\x65leteResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"w\n\nGetRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07missing\x18\x03 \x01(\x0e\x32\x13.nearkin.v1.Missing\x12\x0e\n\x06packed\x18\x04 \x01(\x08\"L\n\x0bGetResponse\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x10\n\x08ids_read\x18\x02 \x01(\r\x12\x0b\n\x03uid\x18\x03 \x01(\t\"\x8e\x01\n\x0bScanRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12!\n\x05where\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x16\n\tpage_size\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x0e\n\x06packed\x18\x05 \x01(\x08\x42\x0c\n\n_page_size\"G\n\x0cScanResponse\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x0c\x43ountRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12!\n\x05where\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Filter\"\x1e\n\rCountResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15nearkin/v1/rows.proto\x12\nnearkin.v1\x1a\x15nearkin/v1/data.proto\x1a\x17nearkin/v1/filter.proto\"\xdc\x01\n\rUpsertRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0f\n\x07replace\x18\x04 \x01(\x08\x12\x31\n\x04keep\x18\x05 \x03(\x0b\x32#.nearkin.v1.UpsertRequest.KeepEntry\x1a?\n\tKeepEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"\x1f\n\x0eUpsertResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"T\n\nAddRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x12\n\nrequest_id\x18\x03 \x01(\t\".\n\x0b\x41\x64\x64Response\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\"\x94\x02\n\rUpdateRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1e\n\x04rows\x18\x02 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12$\n\x07missing\x18\x03 \x01(\x0e\x32\x13.nearkin.v1.Missing\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12!\n\x05where\x18\x05 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x31\n\x04keep\x18\x06 \x03(\x0b\x32#.nearkin.v1.UpdateRequest.KeepEntry\x1a?\n\tKeepEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"\x1f\n\x0eUpdateResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"{\n\rDeleteRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12!\n\x05where\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x1f\n\x0e\x44\x65leteResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\"\x1b\n\nFieldNames\x12\r\n\x05names\x18\x01 \x03(\t\"\xc1\x01\n\nGetRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12\x1f\n\x03ids\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07missing\x18\x03 \x01(\x0e\x32\x13.nearkin.v1.Missing\x12\x0e\n\x06packed\x18\x04 \x01(\x08\x12&\n\x06\x66ields\x18\x05 \x01(\x0b\x32\x16.nearkin.v1.FieldNames\x12\x14\n\x07vectors\x18\x06 \x01(\x08H\x00\x88\x01\x01\x42\n\n\x08_vectors\"L\n\x0bGetResponse\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x10\n\x08ids_read\x18\x02 \x01(\r\x12\x0b\n\x03uid\x18\x03 \x01(\t\"\xd8\x01\n\x0bScanRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12!\n\x05where\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Filter\x12\x16\n\tpage_size\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x0e\n\x06packed\x18\x05 \x01(\x08\x12&\n\x06\x66ields\x18\x06 \x01(\x0b\x32\x16.nearkin.v1.FieldNames\x12\x14\n\x07vectors\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\x0c\n\n_page_sizeB\n\n\x08_vectors\"G\n\x0cScanResponse\x12\x1e\n\x04rows\x18\x01 \x01(\x0b\x32\x10.nearkin.v1.Rows\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"E\n\x0c\x43ountRequest\x12\x12\n\ncollection\x18\x01 \x01(\t\x12!\n\x05where\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Filter\"\x1e\n\rCountResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nearkin.v1.rows_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_UPSERTREQUEST']._serialized_start=85
-  _globals['_UPSERTREQUEST']._serialized_end=172
-  _globals['_UPSERTRESPONSE']._serialized_start=174
-  _globals['_UPSERTRESPONSE']._serialized_end=205
-  _globals['_ADDREQUEST']._serialized_start=207
-  _globals['_ADDREQUEST']._serialized_end=291
-  _globals['_ADDRESPONSE']._serialized_start=293
-  _globals['_ADDRESPONSE']._serialized_end=339
-  _globals['_UPDATEREQUEST']._serialized_start=341
-  _globals['_UPDATEREQUEST']._serialized_end=466
-  _globals['_UPDATERESPONSE']._serialized_start=468
-  _globals['_UPDATERESPONSE']._serialized_end=499
-  _globals['_DELETEREQUEST']._serialized_start=501
-  _globals['_DELETEREQUEST']._serialized_end=624
-  _globals['_DELETERESPONSE']._serialized_start=626
-  _globals['_DELETERESPONSE']._serialized_end=657
-  _globals['_GETREQUEST']._serialized_start=659
-  _globals['_GETREQUEST']._serialized_end=778
-  _globals['_GETRESPONSE']._serialized_start=780
-  _globals['_GETRESPONSE']._serialized_end=856
-  _globals['_SCANREQUEST']._serialized_start=859
-  _globals['_SCANREQUEST']._serialized_end=1001
-  _globals['_SCANRESPONSE']._serialized_start=1003
-  _globals['_SCANRESPONSE']._serialized_end=1074
-  _globals['_COUNTREQUEST']._serialized_start=1076
-  _globals['_COUNTREQUEST']._serialized_end=1145
-  _globals['_COUNTRESPONSE']._serialized_start=1147
-  _globals['_COUNTRESPONSE']._serialized_end=1177
+  _globals['_UPSERTREQUEST_KEEPENTRY']._loaded_options = None
+  _globals['_UPSERTREQUEST_KEEPENTRY']._serialized_options = b'8\001'
+  _globals['_UPDATEREQUEST_KEEPENTRY']._loaded_options = None
+  _globals['_UPDATEREQUEST_KEEPENTRY']._serialized_options = b'8\001'
+  _globals['_UPSERTREQUEST']._serialized_start=86
+  _globals['_UPSERTREQUEST']._serialized_end=306
+  _globals['_UPSERTREQUEST_KEEPENTRY']._serialized_start=243
+  _globals['_UPSERTREQUEST_KEEPENTRY']._serialized_end=306
+  _globals['_UPSERTRESPONSE']._serialized_start=308
+  _globals['_UPSERTRESPONSE']._serialized_end=339
+  _globals['_ADDREQUEST']._serialized_start=341
+  _globals['_ADDREQUEST']._serialized_end=425
+  _globals['_ADDRESPONSE']._serialized_start=427
+  _globals['_ADDRESPONSE']._serialized_end=473
+  _globals['_UPDATEREQUEST']._serialized_start=476
+  _globals['_UPDATEREQUEST']._serialized_end=752
+  _globals['_UPDATEREQUEST_KEEPENTRY']._serialized_start=243
+  _globals['_UPDATEREQUEST_KEEPENTRY']._serialized_end=306
+  _globals['_UPDATERESPONSE']._serialized_start=754
+  _globals['_UPDATERESPONSE']._serialized_end=785
+  _globals['_DELETEREQUEST']._serialized_start=787
+  _globals['_DELETEREQUEST']._serialized_end=910
+  _globals['_DELETERESPONSE']._serialized_start=912
+  _globals['_DELETERESPONSE']._serialized_end=943
+  _globals['_FIELDNAMES']._serialized_start=945
+  _globals['_FIELDNAMES']._serialized_end=972
+  _globals['_GETREQUEST']._serialized_start=975
+  _globals['_GETREQUEST']._serialized_end=1168
+  _globals['_GETRESPONSE']._serialized_start=1170
+  _globals['_GETRESPONSE']._serialized_end=1246
+  _globals['_SCANREQUEST']._serialized_start=1249
+  _globals['_SCANREQUEST']._serialized_end=1465
+  _globals['_SCANRESPONSE']._serialized_start=1467
+  _globals['_SCANRESPONSE']._serialized_end=1538
+  _globals['_COUNTREQUEST']._serialized_start=1540
+  _globals['_COUNTREQUEST']._serialized_end=1609
+  _globals['_COUNTRESPONSE']._serialized_start=1611
+  _globals['_COUNTRESPONSE']._serialized_end=1641
 # @@protoc_insertion_point(module_scope)

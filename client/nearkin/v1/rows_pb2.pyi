@@ -4,7 +4,9 @@ isort:skip_file
 """
 
 import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import nearkin.v1.data_pb2
 import nearkin.v1.filter_pb2
@@ -24,16 +26,44 @@ class UpsertRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class KeepEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> nearkin.v1.data_pb2.Column: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: nearkin.v1.data_pb2.Column | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     COLLECTION_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     request_id: builtins.str
     """Makes a retry safe: a repeat is answered as the first call was, and changes nothing."""
+    replace: builtins.bool
+    """A row that exists loses the label and the fields that are not given here."""
     @property
     def rows(self) -> nearkin.v1.data_pb2.Rows:
         """Rows with ids and vectors. If an id repeats, the last wins."""
+
+    @property
+    def keep(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, nearkin.v1.data_pb2.Column]:
+        """For a metadata field: booleans that mark the rows whose stored cell stays as it is. It is for
+        records that do not all name the same fields.
+        """
 
     def __init__(
         self,
@@ -41,9 +71,11 @@ class UpsertRequest(google.protobuf.message.Message):
         collection: builtins.str = ...,
         rows: nearkin.v1.data_pb2.Rows | None = ...,
         request_id: builtins.str = ...,
+        replace: builtins.bool = ...,
+        keep: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.Column] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "request_id", b"request_id", "rows", b"rows"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "keep", b"keep", "replace", b"replace", "request_id", b"request_id", "rows", b"rows"]) -> None: ...
 
 Global___UpsertRequest: typing_extensions.TypeAlias = UpsertRequest
 
@@ -121,10 +153,30 @@ class UpdateRequest(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class KeepEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> nearkin.v1.data_pb2.Column: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: nearkin.v1.data_pb2.Column | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     COLLECTION_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     missing: nearkin.v1.data_pb2.Missing.ValueType
@@ -133,7 +185,17 @@ class UpdateRequest(google.protobuf.message.Message):
     """Makes a retry safe: a repeat is answered as the first call was, and changes nothing."""
     @property
     def rows(self) -> nearkin.v1.data_pb2.Rows:
-        """Rows with ids and without vectors. A gap clears its cell."""
+        """Rows with ids and without vectors. A gap clears its cell. With `where`, one row without an id."""
+
+    @property
+    def where(self) -> nearkin.v1.filter_pb2.Filter:
+        """In place of ids: the rows to change. Each gets the same cells."""
+
+    @property
+    def keep(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, nearkin.v1.data_pb2.Column]:
+        """For a metadata field: booleans that mark the rows whose stored cell stays as it is. It is for
+        records that do not all name the same fields.
+        """
 
     def __init__(
         self,
@@ -142,9 +204,11 @@ class UpdateRequest(google.protobuf.message.Message):
         rows: nearkin.v1.data_pb2.Rows | None = ...,
         missing: nearkin.v1.data_pb2.Missing.ValueType = ...,
         request_id: builtins.str = ...,
+        where: nearkin.v1.filter_pb2.Filter | None = ...,
+        keep: collections.abc.Mapping[builtins.str, nearkin.v1.data_pb2.Column] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["rows", b"rows"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "missing", b"missing", "request_id", b"request_id", "rows", b"rows"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["rows", b"rows", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["collection", b"collection", "keep", b"keep", "missing", b"missing", "request_id", b"request_id", "rows", b"rows", "where", b"where"]) -> None: ...
 
 Global___UpdateRequest: typing_extensions.TypeAlias = UpdateRequest
 
@@ -220,6 +284,26 @@ class DeleteResponse(google.protobuf.message.Message):
 Global___DeleteResponse: typing_extensions.TypeAlias = DeleteResponse
 
 @typing.final
+class FieldNames(google.protobuf.message.Message):
+    """Some of a collection's metadata fields."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names. There may be none."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names"]) -> None: ...
+
+Global___FieldNames: typing_extensions.TypeAlias = FieldNames
+
+@typing.final
 class GetRequest(google.protobuf.message.Message):
     """Reads rows by id."""
 
@@ -229,15 +313,23 @@ class GetRequest(google.protobuf.message.Message):
     IDS_FIELD_NUMBER: builtins.int
     MISSING_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     missing: nearkin.v1.data_pb2.Missing.ValueType
     """What an unknown id does."""
     packed: builtins.bool
     """Answer with packed vectors and columns."""
+    vectors: builtins.bool
+    """Whether to read the vectors. The default is true."""
     @property
     def ids(self) -> nearkin.v1.data_pb2.Column:
         """The ids, in the order wanted."""
+
+    @property
+    def fields(self) -> Global___FieldNames:
+        """The metadata to read; all of it if unset. Ids and labels always come."""
 
     def __init__(
         self,
@@ -246,9 +338,12 @@ class GetRequest(google.protobuf.message.Message):
         ids: nearkin.v1.data_pb2.Column | None = ...,
         missing: nearkin.v1.data_pb2.Missing.ValueType = ...,
         packed: builtins.bool = ...,
+        fields: Global___FieldNames | None = ...,
+        vectors: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ids", b"ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["collection", b"collection", "ids", b"ids", "missing", b"missing", "packed", b"packed"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_vectors", b"_vectors", "fields", b"fields", "ids", b"ids", "vectors", b"vectors"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_vectors", b"_vectors", "collection", b"collection", "fields", b"fields", "ids", b"ids", "missing", b"missing", "packed", b"packed", "vectors", b"vectors"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_vectors", b"_vectors"]) -> typing.Literal["vectors"] | None: ...
 
 Global___GetRequest: typing_extensions.TypeAlias = GetRequest
 
@@ -292,6 +387,8 @@ class ScanRequest(google.protobuf.message.Message):
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     PACKED_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
+    VECTORS_FIELD_NUMBER: builtins.int
     collection: builtins.str
     """A name, alias or uid."""
     page_size: builtins.int
@@ -300,9 +397,15 @@ class ScanRequest(google.protobuf.message.Message):
     """Empty at first; then the token of the previous page."""
     packed: builtins.bool
     """Answer with packed vectors and columns."""
+    vectors: builtins.bool
+    """Whether to read the vectors. The default is true."""
     @property
     def where(self) -> nearkin.v1.filter_pb2.Filter:
         """The rows to read; all if unset."""
+
+    @property
+    def fields(self) -> Global___FieldNames:
+        """The metadata to read; all of it if unset. Ids and labels always come."""
 
     def __init__(
         self,
@@ -312,10 +415,15 @@ class ScanRequest(google.protobuf.message.Message):
         page_size: builtins.int | None = ...,
         page_token: builtins.str = ...,
         packed: builtins.bool = ...,
+        fields: Global___FieldNames | None = ...,
+        vectors: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_page_size", b"_page_size", "page_size", b"page_size", "where", b"where"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_page_size", b"_page_size", "collection", b"collection", "packed", b"packed", "page_size", b"page_size", "page_token", b"page_token", "where", b"where"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_page_size", b"_page_size", "_vectors", b"_vectors", "fields", b"fields", "page_size", b"page_size", "vectors", b"vectors", "where", b"where"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_page_size", b"_page_size", "_vectors", b"_vectors", "collection", b"collection", "fields", b"fields", "packed", b"packed", "page_size", b"page_size", "page_token", b"page_token", "vectors", b"vectors", "where", b"where"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_page_size", b"_page_size"]) -> typing.Literal["page_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_vectors", b"_vectors"]) -> typing.Literal["vectors"] | None: ...
 
 Global___ScanRequest: typing_extensions.TypeAlias = ScanRequest
 

@@ -1,11 +1,12 @@
 """Reading rows by id and by page."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, Column
+from nearkin.core.columns import ID, LABEL, Column, timestamps
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch, Schema
 from nearkin_server.arrays import Ints, Mask
@@ -21,18 +22,42 @@ _SIZED_ROWS = 8000
 _FEW_IDS = 16
 
 
-def get(reader: Reader, ids: Column, skip: bool) -> tuple[Batch, int]:
+class Projection(NamedTuple):
+    """What to read of each row."""
+
+    names: list[str]
+    vectors: bool
+
+    @classmethod
+    def of(
+        cls, reader: Reader, fields: Sequence[str] | None = None, vectors: bool = True
+    ) -> "Projection":
+        """The ids, the labels and these fields; all of them for None."""
+        schema = reader.state.schema
+        if fields is None:
+            return cls(list({ID: None, **schema.types}), vectors)
+        limits.check("the number of fields", len(fields), limits.FIELDS)
+        for name in fields:
+            if name not in schema.types and reader.count(SearchParams()):
+                schema.type_of(
+                    name
+                )  # It refuses the name, which a collection with no rows does not.
+        names = dict.fromkeys(name for name in (LABEL, *fields) if name in schema.types)
+        return cls(list({ID: None, **names}), vectors)
+
+
+def get(reader: Reader, ids: Column, skip: bool, wanted: Projection) -> tuple[Batch, int]:
     """A page of the rows with these ids, and the number of ids that it answers."""
     schema = reader.state.schema
-    names = _all_names(schema)
-    ids = ids.take(slice(_rows_per_page(schema)))
+    names, vectors = wanted
+    ids = ids.take(slice(_rows_per_page(schema, wanted)))
     if ids.size > _FEW_IDS and (texts := text_names(names, schema.types)):
         sizes = text_bytes_of(texts)
         found, rows = fetch(reader, ids, [sizes], skip)
-        fitting = _fitting(rows.columns[sizes].values + _bytes_beside_text(schema))
+        fitting = _fitting(rows.columns[sizes].values + _bytes_beside_text(schema, wanted))
         ids = ids.take(slice(_ids_answered(found, fitting)))
-        return fetch(reader, ids, names, skip, vectors=True)[1], ids.size
-    found, rows = fetch(reader, ids, names, skip, vectors=True)
+        return fetch(reader, ids, names, skip, vectors)[1], ids.size
+    found, rows = fetch(reader, ids, names, skip, vectors)
     fitting = _fitting(rows.row_bytes())
     return rows if fitting == rows.size else rows.take(slice(fitting)), _ids_answered(
         found, fitting
@@ -46,36 +71,35 @@ def scan(
     after: int,
     position: int,
     extra: Sequence[str] = (),
+    wanted: Projection | None = None,
 ) -> tuple[Batch, int | None]:
     """A page of the rows that existed at a log position, and what the next one comes after."""
-    schema = reader.state.schema
-    limit = min(limit, _rows_per_page(schema))
-    names, params = [*_all_names(schema), *extra], SearchParams(where)
+    schema, wanted = reader.state.schema, wanted or Projection.of(reader)
+    limit = min(limit, _rows_per_page(schema, wanted))
+    names, params = [*wanted.names, *extra], SearchParams(where)
     sizes = text_bytes_of(text_names(names, schema.types))
     # One row more than a page holds tells whether there is another page.
     until = ((position + 1) << PLACE_BITS) - 1
     ahead = reader.scan(CREATED_SEQ, after, limit + 1, params, [sizes], until=until).columns
     created = ahead[CREATED_SEQ].values
-    size = min(limit, _fitting(ahead[sizes].values + _bytes_beside_text(schema)))
+    size = min(limit, _fitting(ahead[sizes].values + _bytes_beside_text(schema, wanted)))
     last = int(created[size - 1]) if size else after
-    rows = reader.scan(CREATED_SEQ, after, size, params, names, vectors=True, until=last)
+    rows = reader.scan(CREATED_SEQ, after, size, params, names, wanted.vectors, until=last)
     rows = rows._replace(columns={name: rows.columns[name] for name in names})
     return rows, last if size < len(created) else None
 
 
-def _all_names(schema: Schema) -> list[str]:
-    return list({ID: None, **schema.types})
-
-
-def _bytes_beside_text(schema: Schema) -> int:
+def _bytes_beside_text(schema: Schema, wanted: Projection) -> int:
     """The most that a row takes in a message, apart from its text."""
     settings = schema.settings
-    return settings.dim * settings.precision.itemsize + 12 * len(schema.types)
+    size = settings.dim * settings.precision.itemsize if wanted.vectors else 0
+    times = sum(schema.types.get(name) == "timestamp" for name in wanted.names)
+    return size + 12 * len(wanted.names) + timestamps.TEXT_LENGTH * times
 
 
-def _rows_per_page(schema: Schema) -> int:
-    most = _SIZED_ROWS if text_names(schema.types, schema.types) else limits.ROWS
-    return max(min(PAGE_BYTES // _bytes_beside_text(schema), most), 1)
+def _rows_per_page(schema: Schema, wanted: Projection) -> int:
+    most = _SIZED_ROWS if text_names(wanted.names, schema.types) else limits.ROWS
+    return max(min(PAGE_BYTES // _bytes_beside_text(schema, wanted), most), 1)
 
 
 def _fitting(row_bytes: Ints) -> int:

@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from nearkin.core.columns import Column, ColumnType, concatenate, nulls
-from nearkin_server import workers
-from nearkin_server.arrays import Ints
+from nearkin.core.columns import DTYPES, Column, ColumnType, concatenate, nulls
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.sizes import CELL_BYTES
 from nearkin_server.storage.arrow import from_arrow, to_arrow, type_of
@@ -20,6 +19,8 @@ from nearkin_server.storage.column_types import COLUMN_TYPES
 _FOLDED_AT = 1 / 4
 # A layer below this size is quicker to copy than to read through a patch.
 _SMALL_LAYER_BYTES = 64 << 10
+# Up to this size, a layer that NumPy cannot view is copied, which makes reading it quicker.
+_COPIED_ROWS = 4096
 
 
 class Layer:
@@ -47,9 +48,21 @@ class Layer:
     def take(self, places: Ints) -> Column:
         if self.type == "null":
             return nulls(len(places))
-        if not self.is_text:
+        if self.is_text:
+            return from_arrow(self.array.take(places))
+        if self.size <= _COPIED_ROWS or (self.is_full and self.type != "bool"):
             return self.numbers.take(places)
-        return from_arrow(self.array.take(places))
+        array = self.array  # read in place, so that processes share a mapped file's pages
+        validity, data = array.buffers()
+        if self.type == "bool":
+            values = _bits(data, places + array.offset)
+        else:
+            values = np.frombuffer(data, DTYPES[self.type], self.size, 8 * array.offset)[places]
+        if self.is_full:
+            return Column(self.type, values)
+        present = _bits(validity, places + array.offset)
+        values[~present] = 0
+        return Column(self.type, values, present)
 
     def text_bytes(self, places: Ints) -> Ints:
         """The size of the text in some cells, found without reading it."""
@@ -75,10 +88,8 @@ class Layer:
     def numbers(self) -> Column:
         """The cells in NumPy, which takes a few rows many times faster than Arrow.
 
-        It is a view, unless there are nulls.
+        It is a view, unless they are booleans or have nulls.
         """
-        if self.size > _SMALL_LAYER_BYTES and (self.type == "bool" or not self.is_full):
-            workers.leave_event_loop()
         return from_arrow(self.array)
 
 
@@ -177,6 +188,11 @@ def _folded(lower: Layer, patch: Layer) -> Layer:
 
 def _typed(layer: Layer, type: ColumnType) -> Any:
     return layer.array if layer.type == type else pa.nulls(layer.size, COLUMN_TYPES[type].arrow)
+
+
+def _bits(bitmap: Any, places: Ints) -> Mask:
+    bits: Mask = (np.frombuffer(bitmap, np.uint8)[places >> 3] >> (places & 7)) & 1 != 0
+    return bits
 
 
 def _offsets(array: Any) -> Ints:

@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin.core.columns import DTYPES, Column, ColumnType, nulls, objects
+from nearkin.core.columns import (
+    DTYPES,
+    Column,
+    ColumnType,
+    check_cells,
+    convert_column,
+    nulls,
+    objects,
+)
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
 ARROW_TYPES = {type: stored.arrow for type, stored in COLUMN_TYPES.items()}
@@ -34,11 +42,28 @@ def from_arrow(array: Any) -> Column:
         array = array.view(pa.large_string())
     elif type == "timestamp":
         array = array.view(pa.int64())
+    if type in ("string", "json"):
+        return Column(type, array.to_numpy(zero_copy_only=False), present)
     if DTYPES[type].kind == "O":
         return Column(type, objects(array.to_pylist()), present)
     if present is not None:
         array = array.fill_null(np.zeros((), DTYPES[type]).item())
     return Column(type, array.to_numpy(zero_copy_only=False), present)
+
+
+def converted(column: Column, type: ColumnType, name: str) -> Column:
+    """As `convert_column`, but Arrow reads the usual spellings of a time, many times faster."""
+    if (column.type, type) == ("string", "timestamp"):
+        texts = to_arrow(column)
+        for zone in (None, "UTC"):  # Arrow needs either all of them to have a zone, or none.
+            try:
+                # It is slow to fail on many cells, so the first shows which to try.
+                texts.drop_null()[:1].cast(pa.timestamp("us", zone))
+                times = texts.cast(pa.timestamp("us", zone)).view(ARROW_TYPES[type])
+            except pa.ArrowInvalid:
+                continue
+            return check_cells(from_arrow(times), name)
+    return convert_column(column, type, name)
 
 
 def serialise(arrays: Mapping[str, Any], note: str = "") -> Any:

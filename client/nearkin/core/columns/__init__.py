@@ -1,6 +1,12 @@
 """Columns of ids, labels and metadata, as the SDK and the server both hold them in flight."""
 
-from nearkin.core.columns.casts import cast_column, convert_column, convert_numbers, wider_type
+from nearkin.core.columns.casts import (
+    cast_column,
+    convert_column,
+    convert_numbers,
+    leaves_type_open,
+    wider_type,
+)
 from nearkin.core.columns.checks import CellRefused, check_cells, check_ids
 from nearkin.core.columns.column import (
     DTYPES,
@@ -39,6 +45,7 @@ __all__ = [
     "convert_numbers",
     "is_table",
     "join_columns",
+    "leaves_type_open",
     "nulls",
     "objects",
     "wider_type",

@@ -9,7 +9,7 @@ from nearkin.errors import InvalidArgument
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "__array__") or hasattr(value, "__dlpack__") or _is_sparse(value)
+    return _is_numpy_readable(value) or hasattr(value, "__dlpack__") or _is_sparse(value)
 
 
 def as_array(value: Any, what: str) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
@@ -21,13 +21,13 @@ def as_array(value: Any, what: str) -> tuple[NDArray[Any], NDArray[np.bool_] | N
         raise InvalidArgument(f"{what} is a sparse matrix; make it dense with .{method}()")
     try:
         tensor = untensored(value)
-        array = np.asarray(tensor) if hasattr(tensor, "__array__") else np.from_dlpack(tensor)
+        array = np.asarray(tensor) if _is_numpy_readable(tensor) else np.from_dlpack(tensor)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InvalidArgument(f"{what} cannot be read as a NumPy array: {error}") from None
     if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32) and not array.dtype.names:
         array = array.astype(np.float32)  # JAX and TensorFlow bring their own bfloat16.
     if isinstance(value, np.ndarray) and np.any(mask := getattr(value, "mask", False)):
-        return array, mask
+        return array, np.asarray(mask)
     return array, None
 
 
@@ -40,6 +40,14 @@ def untensored(value: Any) -> Any:
     # Of the narrow floats, NumPy has only this one.
     is_half = str(getattr(tensor, "dtype", "")) == "torch.float16"
     return tensor.float() if is_narrow and not is_half else tensor
+
+
+def _is_numpy_readable(value: object) -> bool:
+    return (
+        hasattr(value, "__array__")
+        or hasattr(value, "__array_interface__")
+        or isinstance(value, memoryview)
+    )
 
 
 def _is_sparse(value: object) -> bool:

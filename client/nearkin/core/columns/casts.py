@@ -14,6 +14,15 @@ from nearkin.core.columns.checks import CellRefused, check_cells, map_cells
 from nearkin.core.columns.column import DTYPES, ITEM_TYPES, Column, ColumnType, nulls, with_nulls
 
 _Convert = Callable[[Any], Any]
+#: What a tentative field becomes, by its type and that of the cells which do not fit it.
+_SETTLED: dict[tuple[ColumnType, ColumnType], ColumnType] = {
+    ("string", "list"): "list",
+    ("int", "int_list"): "int_list",
+    ("int", "list"): "int_list",  # if the lists are empty
+    ("list", "int"): "int_list",
+    ("list", "int_list"): "int_list",
+    ("list", "json"): "json",
+}
 
 
 def cast_column(column: Column, type: ColumnType, name: str) -> Column:
@@ -70,13 +79,21 @@ def wider_type(stored: ColumnType, incoming: ColumnType, tentative: bool) -> Col
     """The type that a field takes in order to hold values that `cast_column` has refused, if
     `convert_column` can give it to every stored value.
 
-    A field is tentative while all its values came one row at a time, when ["sale"] may have been
-    meant as a list.
+    A field is `tentative` while `leaves_type_open` holds for all that was written to it.
     """
-    # Lists of text can become lists of integers only while all of them are empty.
-    if (stored, incoming) in (("int", "float"), ("list", "int_list")):
-        return incoming
-    return incoming if tentative and ITEM_TYPES.get(incoming) == stored else None
+    if (stored, incoming) == ("int", "float"):
+        return "float"
+    return _SETTLED.get((stored, incoming)) if tentative else None
+
+
+def leaves_type_open(column: Column) -> bool:
+    """Whether these cells may be of another type than they were read as.
+
+    For one row, ["sale"] may have been meant as a list. Empty lists may be lists of anything.
+    """
+    if column.type == "list":
+        return not any(column.filled)
+    return column.type in ("string", "int") and (column.size == 1 or not column.has_value.any())
 
 
 def convert_numbers(

@@ -248,7 +248,7 @@ def _read_array(value: Any) -> Any:
 
 
 def _refuse(value: Any) -> Any:
-    raise ValueError(f"no column holds a {type(value).__name__}; {_ADVICE}")
+    raise ValueError(f"no column holds {type(value).__name__} values; {_ADVICE}")
 
 
 def _int64(number: Any) -> Any:

@@ -55,6 +55,9 @@ def from_series(series: Any, name: str) -> Column:
     """The column that a narwhals `Series` holds."""
     import narwhals as nw
 
+    native = series.to_native()
+    if hasattr(getattr(native, "dtype", None), "pyarrow_dtype"):  # pandas, with Arrow inside
+        series = wrap(native.array.__arrow_array__(), name)
     with reading(name):
         dtype = series.dtype
         if dtype.is_nested() or dtype == nw.Unknown:
@@ -101,8 +104,6 @@ def _from_nested(series: Any, name: str) -> Column:
     import narwhals as nw
 
     dtype, native = series.dtype, series.to_native()
-    if hasattr(getattr(native, "dtype", None), "pyarrow_dtype"):  # pandas, with Arrow inside
-        return _from_nested(wrap(native.array.__arrow_array__(), name), name)
     arrow_type = str(native.type) if series.implementation.is_pyarrow() else ""
     has_maps = "map<" in arrow_type
     cells = native.to_pylist(maps_as_pydicts="lossy") if has_maps else series.to_list()

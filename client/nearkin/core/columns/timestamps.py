@@ -11,6 +11,7 @@ DATETIME = np.dtype("<M8[us]")
 TEXT_LENGTH = len("2026-05-01T12:00:00.000000Z")
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_NAIVE_EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
 
 
@@ -30,7 +31,8 @@ FIRST, LAST = from_date(datetime.min), from_date(datetime.max)
 
 def from_text(text: str) -> int:
     """The timestamp that ISO 8601 text stands for. Any other text raises `ValueError`."""
-    return from_date(datetime.fromisoformat(text))
+    time = datetime.fromisoformat(text)
+    return (time - (_EPOCH if time.tzinfo else _NAIVE_EPOCH)) // _MICROSECOND
 
 
 def from_datetime64(times: NDArray[Any]) -> NDArray[np.int64]:

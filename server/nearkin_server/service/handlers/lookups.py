@@ -12,7 +12,7 @@ from nearkin_server.service.handlers.rows import skips, where_of
 from nearkin_server.service.handlers.search import IdInputs
 from nearkin_server.service.shapes import Shape, Target
 from nearkin_server.service.tokens import read_token, token
-from nearkin_server.shard.protocol import SearchParams
+from nearkin_server.shard.protocol import Reader, SearchParams
 
 _PAGE_ROWS = 10_000
 
@@ -24,8 +24,8 @@ class NoInputs(NamedTuple):
     batch_key: None = None
 
 
-class Get(Shape[IdInputs, bool]):
-    """The rows with some ids. Its plan is only whether to skip unknown ones."""
+class Get(Shape[IdInputs, paging.Projection]):
+    """The rows with some ids. Its plan is what to read of each."""
 
     @staticmethod
     def take_inputs(request: pb.GetRequest) -> IdInputs:
@@ -33,11 +33,13 @@ class Get(Shape[IdInputs, bool]):
         request.ClearField("ids")
         return IdInputs(ids.size, None, ids)
 
-    def prepare(self, target: Target) -> bool:
-        return skips(self.request)
+    def prepare(self, target: Target) -> paging.Projection:
+        return _projection(self.request, target.reader)
 
-    def respond(self, plan: bool, target: Target, calls: Sequence[IdInputs]) -> list[Any]:
-        rows, ids_read = paging.get(target.reader, calls[0].ids, plan)
+    def respond(
+        self, plan: paging.Projection, target: Target, calls: Sequence[IdInputs]
+    ) -> list[Any]:
+        rows, ids_read = paging.get(target.reader, calls[0].ids, skips(self.request), plan)
         response = pb.GetResponse(ids_read=ids_read, uid=target.collection.uid)
         wire.write_batch(response.rows, rows, self.request.packed)
         return [response]
@@ -68,9 +70,15 @@ def scan(engine: Engine, request: pb.ScanRequest) -> Any:
     [collection] = engine.resolve(uid)
     reader = collection.reader()
     position = reader.state.position if position is None else min(position, reader.state.position)
-    rows, last = paging.scan(reader, where_of(request), limit, after, position)
+    wanted = _projection(request, reader)
+    rows, last = paging.scan(reader, where_of(request), limit, after, position, wanted=wanted)
     response = pb.ScanResponse()
     if last is not None:
         response.next_page_token = token(collection.uid, last, position)
     wire.write_batch(response.rows, rows, request.packed)
     return response
+
+
+def _projection(request: pb.GetRequest | pb.ScanRequest, reader: Reader) -> paging.Projection:
+    fields = request.fields.names if request.HasField("fields") else None
+    return paging.Projection.of(reader, fields, wire.optional(request, "vectors", True))

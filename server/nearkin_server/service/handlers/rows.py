@@ -5,9 +5,11 @@ from typing import Any
 
 from nearkin.core import wire
 from nearkin.core.expressions import Filter
+from nearkin.errors import InvalidArgument
 from nearkin.v1 import rows_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.keeping import Keeping
 from nearkin_server.collection.routing import Submission, submit_all
 from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.service.tokens import request_of
@@ -19,6 +21,12 @@ def where_of(request: Any) -> Filter | None:
 
 def skips(request: Any) -> bool:
     return wire.MISSING.name(request.missing) == "skip"
+
+
+def _keeping(write: writes.Upsert | writes.Update, request: Any) -> writes.Write:
+    if not request.keep:
+        return write
+    return Keeping(write, {name: wire.read_column(mask) for name, mask in request.keep.items()})
 
 
 class RowWrite(ABC):
@@ -43,7 +51,8 @@ class Upsert(RowWrite):
 
     def read(self, request: pb.UpsertRequest) -> Submission:
         batch = wire.read_batch(request.rows)
-        return Submission(writes.Upsert(batch), request_of(request), batch_bytes(batch))
+        write = _keeping(writes.Upsert(batch, request.replace), request)
+        return Submission(write, request_of(request), batch_bytes(batch))
 
     def respond(self, request: pb.UpsertRequest, submission: Submission) -> Any:
         return pb.UpsertResponse(count=submission.result())
@@ -64,11 +73,17 @@ class Add(RowWrite):
 
 
 class Update(RowWrite):
-    """Changes labels or metadata."""
+    """Changes labels or metadata, by ids or by a filter."""
 
     def read(self, request: pb.UpdateRequest) -> Submission:
         batch = wire.read_batch(request.rows)
-        write = writes.Update(batch, skips(request))
+        write: writes.Write
+        if (where := where_of(request)) is None:
+            write = _keeping(writes.Update(batch, skips(request)), request)
+        elif batch.matrix or request.keep:
+            raise InvalidArgument("update by a filter takes neither vectors nor keep")
+        else:
+            write = writes.UpdateWhere(where, batch.columns)
         return Submission(write, request_of(request), batch_bytes(batch))
 
     def respond(self, request: pb.UpdateRequest, submission: Submission) -> Any:
