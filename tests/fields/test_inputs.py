@@ -229,6 +229,24 @@ def test_bad_vectors_are_named(vectors, message):
         as_matrix(vectors, "queries")
 
 
+def test_narrow_numbers_stay_narrow():
+    packed = np.uint8([[1, 255], [0, 7]])
+    fixed = pa.array(packed.tolist(), pa.list_(pa.uint8(), 2))
+    texts = [row.tobytes() for row in packed]
+    for form in (
+        packed,
+        list(packed),
+        Tensor(packed),
+        fixed,
+        pl.Series(fixed),
+        texts,
+        pa.array(texts),
+    ):
+        values = as_matrix(form, "vectors").values
+        assert (values.dtype, values.tolist()) == (np.uint8, packed.tolist())
+    assert as_matrix([True, False], "vectors").values.dtype == np.int8
+
+
 def test_what_has_no_order_is_not_paired_with_rows(local):
     shop = local.create_collection("shop", 2)
     for call in (

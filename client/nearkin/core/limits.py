@@ -20,6 +20,8 @@ JSON_DEPTH = 16
 FIELDS = 256
 EXAMPLES = 1_024
 DIVERSE_K = 1_000
+#: The rows that the pages of one search may show in all.
+PAGE_DEPTH = 10_000
 SAMPLE = 50_000
 AUDIT_K = 1_000
 STREAM_CALLS = 1_024

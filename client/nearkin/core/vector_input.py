@@ -15,7 +15,7 @@ from nearkin.core.columns.cells import is_null
 from nearkin.core.columns.reading import is_lone
 from nearkin.core.columns.tables import as_table, check_equal_sizes, has_names, is_table
 from nearkin.core.limits import quoted
-from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix
+from nearkin.core.vectors import FLOAT32, FLOAT64, INT8, STORED_DTYPES, Floats, Matrix
 from nearkin.errors import InvalidArgument
 
 _NUMBERS = "iufb"
@@ -29,8 +29,9 @@ def as_matrix(vectors: Any, what: str) -> Matrix:
         if isinstance(vectors, Matrix):
             return vectors
         array, names = _read(vectors, what)
-    if array.dtype != FLOAT32 and array.dtype != FLOAT64:
-        array = _as_floats(array, what)
+    if array.dtype != FLOAT32 and array.dtype not in STORED_DTYPES.values():
+        # Booleans become int8, since only uint8 may be taken for packed bits.
+        array = array.astype(INT8) if array.dtype == bool else _as_floats(array, what)
     if array.ndim == 1:
         array = array[None] if len(array) else array.reshape(0, 0)
     if array.ndim != 2:
@@ -65,6 +66,8 @@ def _read(vectors: Any, what: str) -> tuple[NDArray[Any], tuple[str, ...]]:
         return _from_columns(as_table(vectors, what).cells, what)
     if is_array(vectors):
         return _from_rows(_unmasked(vectors, what), what), ()
+    if isinstance(vectors, bytes | bytearray):
+        return np.frombuffer(vectors, np.uint8), ()
     if isinstance(vectors, Set):
         raise InvalidArgument(f"{what} is a set, which has no order; use a list")
     return _from_rows(np.array(vectors, object) if is_lone(vectors) else list(vectors), what), ()
@@ -152,6 +155,8 @@ def _plain_row(row: Any, what: str) -> Any:
         raise InvalidArgument(f"{what} has names, but the first row has none to match them with")
     if is_array(row) and not isinstance(row, np.generic) and not is_null(row):
         return _unmasked(row, what)
+    if isinstance(row, bytes | bytearray):
+        return np.frombuffer(row, np.uint8)
     return list(row) if isinstance(row, Iterator) else row
 
 

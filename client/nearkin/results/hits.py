@@ -1,7 +1,8 @@
 """The result of a search."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, overload
 
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from nearkin.core import wire
 from nearkin.core.columns import ID, LABEL, Column, join_columns, nulls
+from nearkin.core.cursors import cursor_of
+from nearkin.core.rpc import Rpc
+from nearkin.core.vectors import Matrix
 from nearkin.errors import FailedPrecondition
 from nearkin.results.base import Selection, Table, Tabular, joined, positions, with_fields
 from nearkin.v1.search_pb2 import Neighbors
@@ -23,6 +27,10 @@ class Neighbor:
     distance: float
     label: int | float | str | bool | None
     metadata: dict[str, Any]
+    #: Its distance minus the boost, if there is one.
+    score: float = field(default=math.nan, compare=False, repr=False)
+    #: With ``vectors=True``.
+    vector: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
 
 class Hits(Tabular):
@@ -33,9 +41,11 @@ class Hits(Tabular):
     A slice, a list of positions or a mask gives the `Hits` of those queries.
     """
 
-    def __init__(self, parts: Sequence[Neighbors]) -> None:
+    def __init__(self, parts: Sequence[Neighbors], asked: Rpc | None = None) -> None:
         # Columns are decoded on demand: few callers read them all.
         self._parts = parts
+        #: The call, if it was for one query and so can have pages.
+        self._asked = asked
 
     @cached_property
     def ids(self) -> NDArray[Any]:
@@ -44,6 +54,23 @@ class Hits(Tabular):
     @cached_property
     def distances(self) -> NDArray[np.float64]:
         return self._shaped(joined(self._parts, "distances"))
+
+    @cached_property
+    def scores(self) -> NDArray[np.float64]:
+        """What the rows are ranked by: their distance minus the boost, if there is one."""
+        return self._shaped(self._scores)
+
+    @cached_property
+    def vectors(self) -> NDArray[Any]:
+        """With ``vectors=True``: the rows' vectors, with shape (queries, neighbours, columns)."""
+        if self._vectors is None:
+            raise FailedPrecondition("to have the neighbours' vectors, search with vectors=True")
+        return self._vectors.take(self._shaped(np.arange(len(self._vectors))), axis=0)
+
+    @cached_property
+    def cursor(self) -> str:
+        """Pass it as ``after=`` to the same call, for the next page."""
+        return cursor_of(self._asked, self._parts[0])
 
     @cached_property
     def counts(self) -> NDArray[np.int64]:
@@ -94,10 +121,12 @@ class Hits(Tabular):
         rows = slice(end - self.counts[query], end)
         columns = [self._columns[ID], self._labels, *map(self._columns.__getitem__, self._fields)]
         cells = zip(*(column.take(rows).to_list() for column in columns), strict=True)
+        distances, scores = self._distances[rows].tolist(), self._scores[rows].tolist()
+        vectors = [None] * len(distances) if self._vectors is None else self._vectors[rows]
         return [
-            Neighbor(id, distance, label, dict(zip(self._fields, values, strict=True)))
-            for distance, (id, label, *values) in zip(
-                self._distances[rows].tolist(), cells, strict=True
+            Neighbor(id, distance, label, dict(zip(self._fields, values, strict=True)), score, own)
+            for distance, score, own, (id, label, *values) in zip(
+                distances, scores, vectors, cells, strict=True
             )
         ]
 
@@ -114,7 +143,10 @@ class Hits(Tabular):
             ID: self._columns[ID],
             "distance": self._distances,
         }
-        return with_fields(first, self._columns, {})
+        if self._parts[0].HasField("scores"):
+            first["score"] = self._scores
+        vectors: Table = {} if self._vectors is None else {"vector": self._vectors}
+        return with_fields(first, self._columns, vectors)
 
     def _of_queries(self, queries: NDArray[np.int64]) -> "Hits":
         counts = self.counts[queries]
@@ -124,7 +156,22 @@ class Hits(Tabular):
         wire.write_array(part.distances, self._distances[rows])
         wire.write_array(part.truncated, self.truncated[queries])
         wire.write_columns(part, {name: own.take(rows) for name, own in self._columns.items()})
+        if self._parts[0].HasField("scores"):
+            wire.write_array(part.scores, self._scores[rows])
+        if self._vectors is not None:
+            wire.write_matrix(part.vectors, Matrix(self._vectors[rows]))
         return Hits([part])
+
+    @cached_property
+    def _scores(self) -> NDArray[np.float64]:
+        is_boosted = self._parts[0].HasField("scores")
+        return joined(self._parts, "scores") if is_boosted else self._distances
+
+    @cached_property
+    def _vectors(self) -> NDArray[Any] | None:
+        if not self._parts[0].HasField("vectors"):
+            return None
+        return np.concatenate([wire.read_matrix(part.vectors).values for part in self._parts])
 
     @cached_property
     def _distances(self) -> NDArray[np.float64]:

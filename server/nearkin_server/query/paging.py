@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, LABEL, Column, timestamps
+from nearkin.core.columns import ID, Column, timestamps
 from nearkin.core.expressions import Filter
 from nearkin.core.schema import Batch, Schema
 from nearkin_server.arrays import Ints, Mask
+from nearkin_server.query.pipeline import result_names
 from nearkin_server.segment.sizes import text_names
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, text_bytes_of
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
@@ -36,14 +37,8 @@ class Projection(NamedTuple):
         schema = reader.state.schema
         if fields is None:
             return cls(list({ID: None, **schema.types}), vectors)
-        limits.check("the number of fields", len(fields), limits.FIELDS)
-        for name in fields:
-            if name not in schema.types and reader.count(SearchParams()):
-                schema.type_of(
-                    name
-                )  # It refuses the name, which a collection with no rows does not.
-        names = dict.fromkeys(name for name in (LABEL, *fields) if name in schema.types)
-        return cls(list({ID: None, **names}), vectors)
+        names = result_names(schema, fields, reader)
+        return cls([name for name in names if name == ID or name in schema.types], vectors)
 
 
 def get(reader: Reader, ids: Column, skip: bool, wanted: Projection) -> tuple[Batch, int]:
@@ -91,8 +86,7 @@ def scan(
 
 def _bytes_beside_text(schema: Schema, wanted: Projection) -> int:
     """The most that a row takes in a message, apart from its text."""
-    settings = schema.settings
-    size = settings.dim * settings.precision.itemsize if wanted.vectors else 0
+    size = schema.settings.row_format.row_bytes if wanted.vectors else 0
     times = sum(schema.types.get(name) == "timestamp" for name in wanted.names)
     return size + 12 * len(wanted.names) + timestamps.TEXT_LENGTH * times
 
