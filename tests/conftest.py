@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import nearkin
 from nearkin_server.cli.launch import ServerProcess
-from nearkin_server.storage.database import Sqlite
+from nearkin_server.storage.sqlite import Sqlite
 from tests.cluster import rig
 from tests.support import Awaiting
 

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 import pyarrow
@@ -66,6 +67,19 @@ def _footprint_on_macos() -> int:
     return int(usage.phys_footprint)
 
 
+class Peers(Protocol):
+    """The other processes of a server, which share its budget."""
+
+    #: All of the server's processes, with this one.
+    count: int
+
+    def memory_of_others(self) -> int:
+        """What they use, and have reserved for reads."""
+
+    def tell_memory(self, size: int) -> None:
+        """Tell them the same of this process."""
+
+
 class MemoryBudget:
     """Counts the memory that the kernel cannot take back: all but the pages of mapped files.
 
@@ -76,6 +90,8 @@ class MemoryBudget:
         """`elsewhere` tells the most that another node uses, since a write may go to any."""
         self._elsewhere = elsewhere
         self.limit = limit or int(_SHARE_OF_LIMIT * system_limit())
+        #: Set if the server has several workers.
+        self.peers: Peers | None = None
         self._process = psutil.Process()
         self._next_release = 0.0
         #: The memory in use when a write last read it, and what writes have been granted since.
@@ -85,7 +101,20 @@ class MemoryBudget:
         self._reserving = threading.Lock()
         _budgets[id(self)] = self
 
+    @property
+    def processes(self) -> int:
+        """How many hold a copy of whatever cannot be mapped."""
+        return self.peers.count if self.peers else 1
+
     def used(self) -> int:
+        return self._own() + (self.peers.memory_of_others() if self.peers else 0)
+
+    def tell_peers(self) -> None:
+        if self.peers:
+            with self._reserving:
+                self.peers.tell_memory(self._own() + sum(self._reads.values()))
+
+    def _own(self) -> int:
         if sys.platform == "darwin":
             return _footprint_on_macos()
         memory = self._process.memory_info()
@@ -96,7 +125,8 @@ class MemoryBudget:
 
     def admit(self, write_bytes: int) -> None:
         """Refuse a write that there is no room for."""
-        needed, now = _COPIES_OF_A_WRITE * write_bytes, time.monotonic()
+        # Each further worker holds its rows too, until they are in a file.
+        needed, now = (_COPIES_OF_A_WRITE + self.processes - 1) * write_bytes, time.monotonic()
         # Asking the kernel takes a good part of a small write's time, so one reading serves many.
         if now > self._read_at + _READING_SECONDS or self._estimate + needed > self.limit:
             self._estimate, self._read_at = self._used_before(needed), now
@@ -120,6 +150,7 @@ class MemoryBudget:
                     "or fields, or raise --memory"
                 )
             self._reads[reservation] = needed
+        self.tell_peers()
 
     def _used_before(self, needed: int) -> int:
         """The memory in use, without what has been freed if that would make a difference."""
@@ -156,3 +187,4 @@ def within_budget(size: int, read: Callable[[], dict[str, Column]]) -> dict[str,
 
 
 _budgets = weakref.WeakValueDictionary[int, MemoryBudget]()
+os.register_at_fork(after_in_child=_budgets.clear)  # They would measure the parent.

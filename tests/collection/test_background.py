@@ -2,6 +2,7 @@ import threading
 from contextlib import closing
 
 from nearkin_server.lazy import cached_property
+from nearkin_server.memory import MemoryBudget
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from tests import support
 
@@ -22,7 +23,7 @@ class Faulty:
 
 
 def test_a_failure_to_choose_a_job_is_logged_once_and_ends_no_thread(caplog):
-    with closing(Scheduler(lambda: 0)) as background:
+    with closing(Scheduler(MemoryBudget())) as background:
         background.add(client := Faulty())
         support.eventually(client.checked.is_set)
     assert caplog.text.count("RuntimeError: no luck") == 1

@@ -22,7 +22,7 @@ import pandas  # noqa: F401  Arrow would import it in each fork
 import nearkin
 import nearkin_server.transport.in_process  # noqa: F401
 from nearkin_server import workers
-from nearkin_server.storage.database import Sqlite
+from nearkin_server.storage.sqlite import Sqlite
 from tests.ledger import DIM, Ledger
 from tests.storage.together import together
 

@@ -41,7 +41,7 @@ class ClusterEngine(Engine):
     ) -> None:
         super().__init__(Catalogue(database, is_shared=True), memory)
         self._database, self._store, self._cache, self._members = database, store, cache, members
-        self._scheduler = Scheduler(memory.spare)
+        self._scheduler = Scheduler(memory)
         self._pool = ThreadPoolExecutor(128, "nearkin-scatter")
         self._collections: dict[str, ClusterCollection] = {}
         self._replicas: dict[tuple[str, int], Replica] = {}

@@ -4,11 +4,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from nearkin.errors import DataLoss, NotFound
+from nearkin.errors import DataLoss
 from nearkin_server.shard.protocol import SearchParams
 from nearkin_server.shard.reader import ShardReader
 from nearkin_server.storage.database import Database
-from nearkin_server.storage.directory import Directory
+from nearkin_server.storage.directory import ReadOnlyDirectory
 
 
 class Verdict(NamedTuple):
@@ -21,15 +21,13 @@ class Verdict(NamedTuple):
 
 
 def check_directory(path: Path) -> list[Verdict]:
-    if not (path / "FORMAT").exists():
-        raise NotFound(f"{path} is not a nearkin data directory")
-    with closing(Directory(path, read_only=True)) as directory:
+    with closing(ReadOnlyDirectory(path)) as directory:
         _verify(directory.catalogue.database)
         uids = directory.catalogue.read().uids
         return [_check(directory, name, uid) for name, uid in sorted(uids.items())]
 
 
-def _check(directory: Directory, name: str, uid: str) -> Verdict:
+def _check(directory: ReadOnlyDirectory, name: str, uid: str) -> Verdict:
     try:
         log, files = directory.open(uid)
         with closing(log.database):

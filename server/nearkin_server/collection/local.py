@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nearkin.errors import DataLoss, FailedPrecondition, NearkinError, NotFound
@@ -13,11 +13,14 @@ from nearkin_server.collection.commits import Attempt
 from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.naming import NewCollection
 from nearkin_server.collection.status import Status, status_of
+from nearkin_server.index.searcher import Searcher
 from nearkin_server.memory import MemoryBudget, release_freed
+from nearkin_server.shard.optimizer.jobs import Job
 from nearkin_server.shard.optimizer.optimizer import Optimizer
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.shard.protocol import Reader
-from nearkin_server.shard.reader import ShardReader
+from nearkin_server.shard.reader import ShardKey, ShardReader
+from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.shard.writer import ShardWriter
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Execute
@@ -28,6 +31,20 @@ from nearkin_server.storage.log import Log
 from nearkin_server.storage.requests import Request
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Checkpoint(Job):
+    """A checkpoint on a caller's thread. As a job, it cannot run into the collection's close."""
+
+    writer: ShardWriter
+
+    def run(self) -> None:
+        self.writer.checkpoint()
+
+
+def _indexes(snapshot: Snapshot) -> set[Searcher]:
+    return {segment.searcher for segment in snapshot.segments if segment.indexing}
 
 
 class LocalCollection(Collection):
@@ -60,7 +77,11 @@ class LocalCollection(Collection):
         return status_of(self.shard, self._optimizer.error)
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
-        return self._optimizer.wait_until_indexed(position, seconds)
+        is_done = self._optimizer.wait_until_indexed(position, seconds)
+        # Other processes find an index only once a manifest names it, which a merge does last.
+        if is_done and _indexes(self.shard.snapshot) - _indexes(self.shard.saved):
+            self._optimizer.run(_Checkpoint(self.writer))
+        return is_done
 
     def optimize(self, start: bool, seconds: float) -> bool:
         return self._optimizer.optimize(start, seconds)
@@ -98,7 +119,7 @@ class LocalEngine(Engine):
     def __init__(self, path: Path, memory: MemoryBudget | None = None) -> None:
         self._directory = Directory(path)
         super().__init__(self._directory.catalogue, memory or MemoryBudget())
-        self._scheduler = Scheduler(self.memory.spare)
+        self._scheduler = Scheduler(self.memory)
         self._collections: dict[str, LocalCollection | DataLoss] = {}
         try:
             self._follow(self._catalogue.read())
@@ -113,6 +134,10 @@ class LocalEngine(Engine):
         if isinstance(collection, DataLoss):
             raise DataLoss(*collection.args)
         return collection
+
+    def shards(self) -> dict[ShardKey, ShardReader]:
+        collections = self._collections.copy().items()
+        return {(uid, 0): own.shard for uid, own in collections if isinstance(own, LocalCollection)}
 
     def stage(self, name: str, state: CollectionState, request: Request | None) -> str:
         """A cluster's backup is restored as one shard."""

@@ -25,7 +25,8 @@ class IdIndex(NamedTuple):
     """A segment's ids in order, or the hashes of those that are strings, and the row of each."""
 
     keys: Ints
-    rows: Ints
+    #: None if the ids are ascending numbers, so that their column is its own index.
+    rows: Ints | None
 
 
 class SegmentData:
@@ -58,10 +59,10 @@ class SegmentData:
         keys, rows = self.id_index
         wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
         places = keys.searchsorted(wanted)
-        found = rows.take(places, mode="clip")
+        found = places.copy() if rows is None else rows.take(places, mode="clip")
         found[keys.take(places, mode="clip") != wanted] = -1
         pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
-        while len(pending):  # strings can share a hash
+        while len(pending) and rows is not None:  # strings can share a hash
             pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
             found[pending] = -1
             places[pending] += 1
@@ -78,7 +79,7 @@ class SegmentData:
         if place == len(keys) or keys.item(place) != key:
             return -1
         if isinstance(id, int):
-            return int(rows.item(place))
+            return int(place if rows is None else rows.item(place))
         return int(SegmentData.find(self, Column("string", objects([id])))[0])
 
     def prepare(self) -> None:
@@ -95,6 +96,8 @@ class SegmentData:
         ids = self.keys[ID]
         if ids.type == "int":
             keys = np.asarray(ids.array)
+            if (keys[:-1] < keys[1:]).all():
+                return IdIndex(keys, None)
         else:
             starts = range(0, self.size, _HASH_BLOCK)
             keys = np.concatenate(

@@ -94,8 +94,7 @@ class SegmentStore:
                 keys = _arrays(data.keys) | {_LENGTH: pa.array(data.points.lengths)}
                 data.files["keys"] = self.files.write(name + "keys", [arrow.serialise(keys)])
             if "ids" not in data.files and data.size >= _LEAST_STORED_IDS:
-                data.files["ids"] = file = self.files.write(name + "ids", data.id_index)
-                data.id_index = self._read_ids(file, verify=False)
+                self._save_ids(data, name + "ids")
             if live.mask is not None:
                 live_files[live] = self._live_files.get(live) or self.files.write(
                     name + "live", [np.packbits(live.mask)]
@@ -189,6 +188,11 @@ class SegmentStore:
     def _read_columns(self, file: File) -> dict[str, StoredColumn]:
         arrays, _ = arrow.deserialise(self.files.read(file))
         return {name: StoredColumn.of(array) for name, array in arrays.items()}
+
+    def _save_ids(self, data: SegmentData, name: str) -> None:
+        if data.id_index.rows is not None:
+            data.files["ids"] = file = self.files.write(name, data.id_index)
+            data.id_index = self._read_ids(file, verify=False)
 
     def _read_ids(self, file: File, verify: bool) -> IdIndex:
         return IdIndex(*np.frombuffer(self.files.read(file, verify), np.int64).reshape(2, -1))

@@ -22,19 +22,29 @@ _ENTRY_BYTES = 16_384
 # The version of the empty manifest that a reader starts from, whose snapshot no read may get.
 _UNLOADED = -1
 
+#: A collection's uid, and the number of one of its shards.
+ShardKey = tuple[str, int]
+
 
 class ShardReader:
     """The latest snapshot of one shard. It maps files and replays the log, and writes nothing.
 
-    A `LocalCollection` or a cluster's `Replica` makes it, and puts a `ShardWriter` beside it. Any
-    thread may use it. `snapshot` is replaced under `lock`, and read without it. `manifest` is
-    replaced under `manifest_lock`, which is held for long and is taken before `lock`.
+    Every process that serves a shard has one: the writer, which puts a `ShardWriter` beside it, a
+    server's further workers, a read-only client and a cluster's replica. Any thread may use it.
+    `snapshot` is replaced under `lock`, and read without it. `manifest` is replaced under
+    `manifest_lock`, which is held for long and is taken before `lock`.
     """
 
     def __init__(
-        self, log: Log, files: Files, number: int = 0, history: History | None = None
+        self,
+        log: Log,
+        files: Files,
+        number: int = 0,
+        history: History | None = None,
+        held: Sequence[Segment] = (),
     ) -> None:
-        """`history` is given each snapshot that is replaced by a later one."""
+        """`history` is given each snapshot that is replaced by a later one. The vectors and
+        indexes of the segments `held` are not loaded again."""
         self.log = log
         self.number = number
         self.lock = threading.RLock()
@@ -54,7 +64,7 @@ class ShardReader:
         self.manifest = Manifest(replace(state, position=0), [], _UNLOADED)
         #: The latest snapshot, and the one that the manifest holds.
         self.snapshot = self.saved = Snapshot(self.manifest.state, [])
-        self.reload()
+        self.reload(held)
         self.catch_up(state.position)
 
     def advance(self, entries: Iterable[Entry]) -> None:
@@ -83,13 +93,13 @@ class ShardReader:
                     name = self.log.database.name
                     raise DataLoss(f"{name} is damaged: writes are missing") from None
 
-    def reload(self) -> None:
+    def reload(self, held: Sequence[Segment] = ()) -> None:
         """Start again from the latest manifest. Reads go on while its files are fetched."""
         with self.manifest_lock:
             while True:
                 manifest = self.log.manifest(self.number)
                 try:
-                    self._adopt(manifest)
+                    self._adopt(manifest, held)
                     return
                 except (DataLoss, Trimmed):
                     # Its files and entries may be gone because a newer one has replaced it.
@@ -100,9 +110,9 @@ class ShardReader:
         """Replace the segments with others that hold the same rows. The caller holds `lock`."""
         self.snapshot = Snapshot(self.snapshot.state, segments)
 
-    def _adopt(self, manifest: Manifest) -> None:
+    def _adopt(self, manifest: Manifest, held: Sequence[Segment]) -> None:
         self.needs_reload = True
-        segments = self.store.load(manifest.segments, self.snapshot.segments)
+        segments = self.store.load(manifest.segments, held or self.snapshot.segments)
         saved = snapshot = Snapshot(manifest.state, segments)
         with self.lock:
             for entry in self.log.entries(manifest.state.position, self.snapshot.state.position):

@@ -7,47 +7,54 @@ from pathlib import Path
 import filelock
 
 from nearkin.core.limits import quoted
-from nearkin.errors import DataLoss, FailedPrecondition
+from nearkin.errors import DataLoss, FailedPrecondition, NotFound
 from nearkin_server.storage import files, log, requests
 from nearkin_server.storage.catalogue import Catalogue
-from nearkin_server.storage.database import Sqlite
+from nearkin_server.storage.changes import Changes
 from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.files import Files
 from nearkin_server.storage.log import Log
+from nearkin_server.storage.sqlite import ReadOnlySqlite, Sqlite
 
 #: Of directories and of cluster databases. Records of format 1 are read as they are, and are
 #: replaced as checkpoints come, so an upgrade has no step that could be left half done.
 FORMAT = 2
 
+_FORMAT_FILE, _CHANGES, _CATALOGUE = "FORMAT", "CHANGES", "catalogue.sqlite"
+_COLLECTIONS, _LOG = "collections", "log.sqlite"
+
 
 class Directory:
-    """An open data directory, locked against other processes. The engine makes and uses it."""
+    """An open data directory, locked against other writers. The engine makes and uses it."""
 
-    def __init__(self, path: Path, read_only: bool = False) -> None:
-        """Unless it is `read_only`, a directory of an older format is upgraded."""
+    def __init__(self, path: Path) -> None:
+        """A directory of an older format is upgraded."""
         self.path = path
-        self._read_only = read_only
-        self._format = path / "FORMAT"
-        self._collections = path / "collections"
+        self._collections = path / _COLLECTIONS
         try:
-            self._check_format()
+            _format_of(path)
             files.make_directory(path)
             self._lock = filelock.FileLock(path / "LOCK", mode=0o600, thread_local=False)
             self._lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise FailedPrecondition(f"{path} is in use by another nearkin process") from None
+            raise FailedPrecondition(
+                f"{path} is in use by another nearkin process; to read beside it, use "
+                "nearkin.open(path, read_only=True)"
+            ) from None
         except OSError as error:
             raise FailedPrecondition(f"{path} cannot be used for data: {error}") from None
         try:
             # Without its catalogue, a directory's collections must not pass for leftovers.
             is_new = not (self._collections.is_dir() and any(self._collections.iterdir()))
-            self.catalogue = Catalogue(Sqlite(path / "catalogue.sqlite", create=is_new))
+            self._changes = Changes(path / _CHANGES, writable=True)
+            counter = self._changes.counter(None)
+            self.catalogue = Catalogue(Sqlite(path / _CATALOGUE, is_new, counter))
             if is_new:
                 self.catalogue.create()
                 files.make_directory(self._collections)
             # An older release must be shut out before anything is written that it cannot read.
-            if not read_only and self._check_format() != FORMAT:
-                with files.replacing(self._format) as file:
+            if _format_of(path) != FORMAT:
+                with files.replacing(path / _FORMAT_FILE) as file:
                     file.write(f"nearkin {FORMAT}\n".encode())
         except BaseException:
             self._lock.release()
@@ -55,9 +62,9 @@ class Directory:
 
     def create(self, uid: str, state: CollectionState) -> None:
         """Lay out an empty collection. Until the catalogue names it, it is a leftover."""
-        home = self._home(uid)
+        home = _home(self.path, uid)
         files.make_directory(home / "segments")
-        database = Sqlite(home / "log.sqlite", create=True)
+        database = Sqlite(home / _LOG, create=True)
         try:
             database.create_tables(log.TABLES)
             with database.transaction(uid) as execute:
@@ -67,17 +74,15 @@ class Directory:
         files.sync(home)
 
     def open(self, uid: str) -> tuple[Log, Files]:
-        home = self._home(uid)
-        if not (home / "segments").is_dir():
-            raise DataLoss(f"{home / 'segments'} is missing")
-        database = Sqlite(home / "log.sqlite")
+        home = _home(self.path, uid)
+        segments = _files_in(home)
+        database = Sqlite(home / _LOG, counter=self._changes.counter(uid))
         try:
-            if not self._read_only:
-                database.create_tables([requests.INDEX])  # a log of format 1 lacks it
+            database.create_tables([requests.INDEX])  # a log of format 1 lacks it
         except BaseException:
             database.close()
             raise
-        return Log(database, uid), Files(home / "segments")
+        return Log(database, uid), segments
 
     def remove_all_but(self, uids: Set[str]) -> None:
         for home in self._collections.iterdir():
@@ -86,22 +91,55 @@ class Directory:
 
     def close(self) -> None:
         self.catalogue.database.close()
+        self._changes.close()
         self._lock.release()
 
-    def _home(self, uid: str) -> Path:
-        return self._collections / uid.removeprefix("@")
 
-    def _check_format(self) -> int | None:
-        """The directory's format, if it has one yet."""
-        if not self._format.exists():
-            return None
-        text = self._format.read_text(errors="replace")
-        product, _, number = text.strip().partition(" ")
-        if product != "nearkin" or not number.isdecimal():
-            raise FailedPrecondition(f"{self._format} is not nearkin's: it holds {quoted(text)}")
-        if int(number) > FORMAT:
-            raise FailedPrecondition(
-                f"{self.path} has format {number}, and this release reads up to {FORMAT}; "
-                "upgrade nearkin"
-            )
-        return int(number)
+class ReadOnlyDirectory:
+    """A data directory as any number of processes may have it open. It takes no lock, and writes
+    nothing, so one of an older format stays as it is."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            if _format_of(path) is None:
+                raise NotFound(f"{path} is not a nearkin data directory")
+            self.changes = Changes(path / _CHANGES, writable=False)
+        except OSError as error:
+            raise FailedPrecondition(f"{path} cannot be read: {error}") from None
+        database = ReadOnlySqlite(path / _CATALOGUE, self.changes.counter(None))
+        self.catalogue = Catalogue(database, is_shared=True)
+
+    def open(self, uid: str) -> tuple[Log, Files]:
+        home = _home(self.path, uid)
+        return Log(ReadOnlySqlite(home / _LOG, self.changes.counter(uid)), uid), _files_in(home)
+
+    def close(self) -> None:
+        self.catalogue.database.close()
+        self.changes.close()
+
+
+def _home(path: Path, uid: str) -> Path:
+    return path / _COLLECTIONS / uid.removeprefix("@")
+
+
+def _files_in(home: Path) -> Files:
+    if not (home / "segments").is_dir():
+        raise DataLoss(f"{home / 'segments'} is missing")
+    return Files(home / "segments")
+
+
+def _format_of(path: Path) -> int | None:
+    """The directory's format, if it has one yet."""
+    file = path / _FORMAT_FILE
+    if not file.exists():
+        return None
+    text = file.read_text(errors="replace")
+    product, _, number = text.strip().partition(" ")
+    if product != "nearkin" or not number.isdecimal():
+        raise FailedPrecondition(f"{file} is not nearkin's: it holds {quoted(text)}")
+    if int(number) > FORMAT:
+        raise FailedPrecondition(
+            f"{path} has format {number}, and this release reads up to {FORMAT}; upgrade nearkin"
+        )
+    return int(number)

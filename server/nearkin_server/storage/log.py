@@ -122,6 +122,12 @@ class Log:
         records = [SegmentRecord.from_json(segment) for segment in segments]
         return Manifest(CollectionState.from_json(state), records, rows[0][2])
 
+    def manifest_version(self, shard: int) -> int:
+        query = "SELECT version FROM manifests WHERE collection = ? AND shard = ?"
+        for (version,) in self.database.query(query, self._collection, shard):
+            return int(version)
+        raise self._damage("the manifest")
+
     def replace_manifest(self, shard: int, manifest: Manifest) -> bool:
         """Store the successor of the present manifest, and trim what all shards now cover.
 

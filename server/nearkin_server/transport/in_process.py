@@ -11,13 +11,15 @@ import weakref
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from nearkin.core.endpoint import check_timeout
 from nearkin.core.rpc import Rpc
 from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin_server import workers
+from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.local import LocalEngine
+from nearkin_server.collection.read_only import ReadOnlyEngine, refuse
 from nearkin_server.service.methods import METHODS, Method, backup_parts
 from nearkin_server.transport import uninterrupted
 
@@ -25,23 +27,32 @@ from nearkin_server.transport import uninterrupted
 class _Shared:
     """An engine, and the number of clients that have it open."""
 
-    def __init__(self, path: Path, temporary: bool) -> None:
-        self.engine = LocalEngine(path)
+    def __init__(self, path: Path, read_only: bool, temporary: bool) -> None:
+        self.engine = ReadOnlyEngine(path) if read_only else LocalEngine(path)
         self.users = 0
+        #: Whether the engine was made by a process that this one was forked from.
         self.in_parent = False
-        self._path = path
+        self.path, self.read_only = path, read_only
         self._temporary = temporary
 
+    def take_over(self) -> None:
+        """Make the engine this process's own, after a fork."""
+        with _lock:
+            if not isinstance(self.engine, ReadOnlyEngine):
+                raise FailedPrecondition(_ONE_PROCESS)
+            if self.in_parent:
+                self.engine, self.in_parent = self.engine.after_fork(), False
+
     def release(self, everyone: bool = False) -> None:
-        if self.in_parent:
-            return
         with _lock:
             self.users = 0 if everyone else self.users - 1
-            if self.users == 0 and _open.get(self._path) is self:
-                del _open[self._path]
-                self.engine.close()
+            key = self.path, self.read_only
+            if self.users == 0 and _open.get(key) is self:
+                del _open[key]
+                if not self.in_parent:
+                    self.engine.close()
                 if self._temporary:
-                    shutil.rmtree(self._path)
+                    shutil.rmtree(self.path)
 
 
 class InProcess:
@@ -53,34 +64,37 @@ class InProcess:
     def __init__(self, path: str | os.PathLike[str] | None, read_only: bool = False) -> None:
         if read_only and path is None:
             raise InvalidArgument("read_only=True needs the path of a data directory")
-        self._read_only = read_only
-        uninterrupted.run(lambda: self._connect(path))
+        uninterrupted.run(lambda: self._connect(path, read_only))
 
-    def _connect(self, path: str | os.PathLike[str] | None) -> None:
+    @property
+    def engine(self) -> Engine:
+        return self._shared.engine
+
+    def _connect(self, path: str | os.PathLike[str] | None, read_only: bool) -> None:
         directory = Path(tempfile.mkdtemp(prefix="nearkin-") if path is None else path)
-        directory = directory.expanduser().resolve()
+        key = directory.expanduser().resolve(), read_only
         with _lock:
-            if directory not in _open:
-                _open[directory] = _Shared(directory, temporary=path is None)
-            self._shared = shared = _open[directory]
+            if key not in _open:
+                _open[key] = _Shared(*key, temporary=path is None)
+            self._shared = shared = _open[key]
             shared.users += 1
-        self.engine = shared.engine
         # The collector may run on one of the engine's own threads, which closing waits for.
         self._closer = weakref.finalize(self, _release_later, shared)
         self._closer.atexit = False
 
-    def __reduce__(self) -> NoReturn:
-        raise FailedPrecondition(_ONE_PROCESS)
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._shared.read_only:
+            raise FailedPrecondition(_ONE_PROCESS)
+        return InProcess, (self._shared.path, True)
 
     def stream(self, rpc: Rpc) -> Iterator[Any]:
+        self._check_open()
         uninterrupted.finish_interrupted()
         return backup_parts(self.engine, rpc.request)
 
     def call(self, rpc: Rpc) -> Any:
-        if self._shared.in_parent:
-            raise FailedPrecondition(_ONE_PROCESS)
-        if not self._closer.alive:
-            raise FailedPrecondition("the client is closed")
+        if self._shared.in_parent or not self._closer.alive:
+            self._check_open()
         timeout = rpc.timeout
         deadline = math.inf if timeout is None else time.monotonic() + check_timeout(timeout)
         method = METHODS[rpc.method]
@@ -89,18 +103,21 @@ class InProcess:
             request = method.request.FromString(request)
         # A wait takes the locks that writers need. A read changes nothing, and may stop anywhere.
         if method.writes or method.pool == "wait":
-            if self._read_only:
-                raise FailedPrecondition(
-                    f"{method.name} needs the writer, and this client was opened with "
-                    "read_only=True; call the server or the process that writes"
-                )
+            if self._shared.read_only:
+                refuse(method.name)
             return uninterrupted.run(partial(self._run, method, request, deadline))
         uninterrupted.finish_interrupted()
         return self._run(method, request, deadline)
 
+    def _check_open(self) -> None:
+        if not self._closer.alive:
+            raise FailedPrecondition("the client is closed")
+        if self._shared.in_parent:
+            uninterrupted.run(self._shared.take_over)
+
     def _run(self, method: Method, request: Any, deadline: float) -> Any:
         with workers.Allowance(deadline):
-            return method.run(self.engine, request)
+            return method.run(self._shared.engine, request)
 
     def close(self) -> None:
         uninterrupted.run(self._disconnect)
@@ -111,10 +128,11 @@ class InProcess:
 
 
 _ONE_PROCESS = (
-    "a client from nearkin.open belongs to the process that opened it; to share the data between "
-    "processes, run `nearkin serve` and connect with nearkin.Client"
+    "a client from nearkin.open belongs to the process that opened it, unless it is read-only; "
+    "other processes can pass read_only=True, or call `nearkin serve` with nearkin.Client"
 )
-_open: dict[Path, _Shared] = {}
+#: By directory, and by whether it is open only for reading.
+_open: dict[tuple[Path, bool], _Shared] = {}
 _lock = threading.RLock()
 
 
@@ -133,12 +151,12 @@ def _close_all() -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    for shared in _open.values():
+    for key, shared in list(_open.items()):
         shared.in_parent = True
-        _inherited.append(shared)
-    _open.clear()
+        if not shared.read_only:
+            _inherited.append(_open.pop(key))
 
 
-# Collecting these would close the parent's databases and release its lock.
+# Collecting these would release the parent's lock.
 _inherited: list[_Shared] = []
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,13 @@ from nearkin_server.index.tuning.router import Kind, Router
 _KINDS_KEPT = 64
 _REMEMBERED_QUERIES = 512
 _REMEMBERED_NUMBERS = 1 << 19
+
+
+class Findings(NamedTuple):
+    """What one process has learned about an index, for another that has the same one."""
+
+    reports: dict[Kind, dict[str, NDArray[Any]]]
+    queries: Floats
 
 
 class Experience:
@@ -32,6 +39,8 @@ class Experience:
         self.remembered: Floats = np.empty((0, dim), np.float32)
         #: The number of queries that have been checked since the last `serialise`.
         self.unsaved = 0
+        #: How many queries have been remembered since the last `report`.
+        self._unreported = 0
         #: Saved evidence, which becomes a router when its kind is first used.
         self._saved: dict[Kind, dict[str, NDArray[Any]]] = {}
 
@@ -55,6 +64,24 @@ class Experience:
 
     def remember(self, queries: Floats) -> None:
         self.remembered = latest_queries([self.remembered, queries])
+        self._unreported += len(queries)
+
+    def report(self) -> Findings | None:
+        """What checks have shown since the last report, if there have been any."""
+        reports = {kind: new for kind, own in self.routers.items() if (new := own.report())}
+        if not reports:
+            return None
+        count, self._unreported = self._unreported, 0
+        return Findings(reports, self.remembered[-count:] if count else self.remembered[:0])
+
+    def absorb(
+        self, findings: Findings, plan: Callable[[Demand], tuple[EffortPlan, float] | None]
+    ) -> None:
+        for kind, report in findings.reports.items():
+            if planned := plan(kind.demand):
+                self.router(kind, planned[0]).absorb(report)
+                self.unsaved += len(report["cells"])
+        self.remember(findings.queries)
 
     def serialise(self) -> bytes:
         self.unsaved = 0

@@ -108,6 +108,8 @@ class Router:
         )
         self._usual_shares = np.max([plan.shares(family) for family in expected], axis=0)
         self._unreviewed = 0
+        #: The traffic that `report` has told of, and how many queries have been checked since.
+        self._reported_traffic, self._unreported = self._traffic.copy(), 0
         self._live = _Live(plan.calibration.take(slice(0)), np.empty(0, np.float16))
         self._live_counts = np.zeros(CELLS, np.int64)
         #: How many more queries of each cell are wanted for the next check.
@@ -154,8 +156,7 @@ class Router:
         if is_newly_crowded.any() or not self.policy.serves(self._traffic, self.plan.demand.recall):
             self._choose_policy()
         self._unreviewed, self.last_used = 0, time.monotonic()
-        if (total := self._traffic.sum()) > _RECENT_TRAFFIC:
-            self._traffic *= _RECENT_TRAFFIC / 2 / total
+        self._fade_traffic()
         self._patience = self._current_patience()
 
     def offer(self, searched: Searched, allowed: Allowed) -> None:
@@ -183,12 +184,8 @@ class Router:
         """Add the recall of some queries at each level to the evidence."""
         levels = -1 if answered_exactly else self.policy.levels[cells]
         served = recall[np.arange(len(cells)), levels]
-        evidence, before = self._live
-        self._set_live(
-            np.concatenate([evidence.cells, cells]),
-            np.concatenate([evidence.recall, recall], dtype=np.float16),
-            np.concatenate([before, served], dtype=np.float16),
-        )
+        self._add_live(cells, recall, served)
+        self._unreported += len(cells)
 
     def measured(self) -> Measured:
         """Recall as checks found it, with each cell counted by its share of the traffic."""
@@ -217,7 +214,40 @@ class Router:
         """Take over saved evidence, if it is more than this router has, and of the same plan."""
         if len(state["cells"]) > self.checked and np.array_equal(state["efforts"], self._efforts()):
             self._traffic = state["traffic"].copy()
+            self._reported_traffic, self._unreported = self._traffic.copy(), 0
             self._set_live(state["cells"], state["recall"], state["served"])
+
+    def report(self) -> dict[str, NDArray[Any]] | None:
+        """As `state`, with only what has come since the last report; None if no check has."""
+        count, self._unreported = self._unreported, 0
+        if not count:
+            return None
+        state, traffic = self.state(), self._traffic.copy()
+        state |= {name: state[name][-count:] for name in ("cells", "recall", "served")}
+        state["traffic"] = np.maximum(traffic - self._reported_traffic, 0)
+        self._reported_traffic = traffic
+        return state
+
+    def absorb(self, report: dict[str, NDArray[Any]]) -> None:
+        """Add the report of another process's router, if that has the same plan."""
+        if np.array_equal(report["efforts"], self._efforts()):
+            self._traffic += report["traffic"]
+            self._fade_traffic()
+            self.last_used = time.monotonic()
+            self._add_live(report["cells"], report["recall"], report["served"])
+
+    def _fade_traffic(self) -> None:
+        if (total := self._traffic.sum()) > _RECENT_TRAFFIC:
+            self._traffic *= _RECENT_TRAFFIC / 2 / total
+            self._reported_traffic *= _RECENT_TRAFFIC / 2 / total
+
+    def _add_live(self, cells: Ints, recall: NDArray[Any], served: NDArray[Any]) -> None:
+        evidence, before = self._live
+        self._set_live(
+            np.concatenate([evidence.cells, cells]),
+            np.concatenate([evidence.recall, recall], dtype=np.float16),
+            np.concatenate([before, served], dtype=np.float16),
+        )
 
     def _efforts(self) -> Ints:
         return np.array([(e.index_number, e.depth, e.width) for e in self.plan.efforts])

@@ -3,9 +3,10 @@
 import logging
 import threading
 import weakref
-from collections.abc import Callable, MutableSet
+from collections.abc import MutableSet
 from typing import Protocol
 
+from nearkin_server.memory import MemoryBudget
 from nearkin_server.shard.optimizer.jobs import Job
 
 logger = logging.getLogger(__name__)
@@ -32,8 +33,9 @@ class Scheduler:
     never wait. One autotunes, and one checks recall.
     """
 
-    def __init__(self, spare_memory: Callable[[], float]) -> None:
-        self.spare_memory = spare_memory
+    def __init__(self, memory: MemoryBudget) -> None:
+        self.memory = memory
+        self.spare_memory = memory.spare
         #: Slots, each for one job at a time: a long merge, a short build of an index for a shard
         #: that is being searched, and autotuning. None is waited for under another lock.
         self.long_job = threading.Lock()
