@@ -119,7 +119,7 @@ def test_arrow_and_python_read_the_same_times(texts):
             NOON,
             NOON,
         ]
-        for bad in ("2026-02-30", "0000-01-01", "2026"):
+        for bad in ("2026-02-30", "0000-12-31T23:00:00-02:00", "2026"):
             with pytest.raises(InvalidArgument, match="row 1"):
                 convert(as_column([texts[0], bad], "x"), "timestamp", "x")
 

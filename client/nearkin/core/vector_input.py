@@ -142,7 +142,7 @@ def _from_rows(rows: Any, what: str, names: Sequence[Any] = ()) -> NDArray[Any]:
     ):
         rows = [_plain_row(row, f"{what}[{place}]") for place, row in enumerate(rows)]
     try:
-        array = np.asarray(rows)
+        array, _ = as_array(np.asarray(rows), what)
         if array.dtype.kind in _NUMBERS:
             return array
     except (TypeError, ValueError, RuntimeError):
