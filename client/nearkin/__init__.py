@@ -18,7 +18,7 @@ from nearkin.errors import (
     Unavailable,
 )
 from nearkin.reports import Audit, Evaluation
-from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Rows
+from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Row, Rows
 from nearkin.scale import Scale
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "PermissionDenied",
     "Regression",
     "ResourceExhausted",
+    "Row",
     "Rows",
     "Scale",
     "Unauthenticated",

@@ -89,10 +89,15 @@ class AsyncCollection(Handle):
     _next_page = _awaited(rows.next_page)
 
     async def scan(
-        self, where: Filter | None = None, *, page_size: int = 10_000
+        self,
+        where: Filter | None = None,
+        *,
+        fields: rows.Fields = True,
+        vectors: bool = True,
+        page_size: int = 10_000,
     ) -> AsyncIterator[Rows]:
         """Yield pages of rows, for ``async for``; see ``Collection.scan``."""
-        request = rows.scan_request(self, where, page_size)
+        request = rows.scan_request(self, where, page_size, fields, vectors)
         while page := await self._next_page(request):
             yield page
             if not request.page_token:

@@ -79,12 +79,20 @@ class Collection(Handle):
     evaluate = _blocking(evaluate.evaluate)
     _next_page = _blocking(rows.next_page)
 
-    def scan(self, where: Filter | None = None, *, page_size: int = 10_000) -> Iterator[Rows]:
+    def scan(
+        self,
+        where: Filter | None = None,
+        *,
+        fields: rows.Fields = True,
+        vectors: bool = True,
+        page_size: int = 10_000,
+    ) -> Iterator[Rows]:
         """Yield pages of rows, in the order that their ids were first written.
 
         A row that exists throughout the scan comes exactly once, even if it is rewritten.
+        ``fields`` and ``vectors`` are as for ``get``.
         """
-        request = rows.scan_request(self, where, page_size)
+        request = rows.scan_request(self, where, page_size, fields, vectors)
         while page := self._next_page(request):
             yield page
             if not request.page_token:

@@ -3,10 +3,10 @@
 import numpy as np
 import pyarrow as pa
 
-from nearkin.core.columns import ColumnType, convert_column
+from nearkin.core.columns import ColumnType
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
-from nearkin_server.storage.arrow import to_arrow
+from nearkin_server.storage.arrow import converted, to_arrow
 
 #: Cells are converted this many at a time, so that few of them are Python objects at once.
 CONVERTED_ROWS = 1 << 14
@@ -22,5 +22,5 @@ def retyped(column: StoredColumn, type: ColumnType, live: Mask | None) -> Stored
         cells = column.take(rows)
         if live is not None:
             cells = cells._replace(present=cells.has_value & live[rows])
-        parts.append(to_arrow(convert_column(cells, type, "a stored column")))
+        parts.append(to_arrow(converted(cells, type, "a stored column")))
     return StoredColumn.of(pa.concat_arrays(parts))

@@ -1,7 +1,6 @@
 """Having the indexes of a segment built, and loading them."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -10,6 +9,7 @@ from nearkin.core.vectors import Floats
 from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning.experience import latest_queries
+from nearkin_server.memory import MemoryBudget
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.shard.reader import ShardReader
 from nearkin_server.storage.entries import CollectionState
@@ -29,11 +29,9 @@ class Builder(Enum):
 class Indexer:
     """Builds indexes for one shard. The optimizer makes it, and its jobs use it at once."""
 
-    def __init__(
-        self, shard: ShardReader, spare_memory: Callable[[], float], closed: threading.Event
-    ) -> None:
+    def __init__(self, shard: ShardReader, memory: MemoryBudget, closed: threading.Event) -> None:
         """A build in a subprocess is stopped once `closed` is set."""
-        self._shard, self._spare_memory, self._closed = shard, spare_memory, closed
+        self._shard, self._memory, self._closed = shard, memory, closed
 
     def index(self, data: SegmentData, prefix: str, builder: Builder) -> Segment:
         """A segment with the index that a rule picks. Its files start with `prefix`."""
@@ -85,7 +83,8 @@ class Indexer:
             prefix=str(files.directory / prefix),
             settings=settings,
             autotune=autotune,
-            memory=self._spare_memory() / 2,
+            memory=self._memory.spare() / 2,
+            processes=self._memory.processes,
         )
         if len(remembered):
             queries = files.write(prefix + "queries", [remembered])

@@ -59,7 +59,7 @@ class Optimizer:
         self._name, self._writer, self._scheduler, self._leads = name, writer, scheduler, leads
         self._shard = shard = writer.shard
         self._closed = threading.Event()
-        self._indexer = Indexer(shard, scheduler.spare_memory, self._closed)
+        self._indexer = Indexer(shard, scheduler.memory, self._closed)
         self._checker = RecallChecker()
         self._checkpoint_slot = threading.Lock()
         #: It is also notified when a job ends, and at the close.

@@ -35,7 +35,6 @@ class Scheduler:
 
     def __init__(self, memory: MemoryBudget) -> None:
         self.memory = memory
-        self.spare_memory = memory.spare
         #: Slots, each for one job at a time: a long merge, a short build of an index for a shard
         #: that is being searched, and autotuning. None is waited for under another lock.
         self.long_job = threading.Lock()
