@@ -78,6 +78,23 @@ class _Deferred(LiveRows):
         return self._base, self._deleted
 
 
+class ListedRows(Allowed):
+    """A few rows of a segment, in order. Their mask is made only if an index needs it."""
+
+    def __init__(self, total: int, rows: Ints) -> None:
+        self.count, self.share, self.rows = len(rows), len(rows) / total, rows
+        self.derived = {}
+        self._total = total
+
+    @cached_property
+    def mask(self) -> Mask | None:
+        if self.count == self._total:
+            return None
+        mask = np.zeros(self._total, bool)
+        mask[self.rows] = True
+        return mask
+
+
 def _mask_without(total: int, base: Mask | None, deleted: Set[int]) -> Mask:
     mask = np.ones(total, bool) if base is None else base.copy()
     if deleted:

@@ -14,11 +14,12 @@ from nearkin_server import workers
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
-from nearkin_server.lazy import Slot, cached_property, slots
+from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import StoredColumn, sorted_distinct
 from nearkin_server.segment.data import MASKS_KEPT, SegmentData
 from nearkin_server.segment.filters import Condition
-from nearkin_server.segment.live import LiveRows
+from nearkin_server.segment.filters.indexes import indexed_rows
+from nearkin_server.segment.live import ListedRows, LiveRows
 from nearkin_server.segment.system_columns import (
     SAMPLE_KEY,
     TEXT_BYTES,
@@ -49,6 +50,8 @@ class Segment:
     searcher: Searcher
     indexing: Indexing | None = None
     _distinct: dict[str, Any] = field(default_factory=dict, init=False)
+    #: What `allowed` has lately given.
+    _kept: dict[Hashable, Allowed] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -109,16 +112,27 @@ class Segment:
             having = None
         if condition is None and having is None:
             return self.live
-        slot = self._masks((condition and condition.key, having))
-        if slot.value is None:
-            mask, live = self._matches(condition, having), self.live.mask
-            slot.value = Allowed(self.data.size, mask if live is None else mask & live)
-        allowed: Allowed = slot.value
+        key = condition and condition.key, having
+        if (allowed := self._kept.get(key)) is None:
+            allowed = self._find_allowed(condition, having)
+            # A few rows are found again at little cost, and would push the dear masks out.
+            if allowed.count > _SMALL_ROWS or not isinstance(allowed, ListedRows):
+                if len(self._kept) >= MASKS_KEPT:
+                    self._kept.clear()
+                self._kept[key] = allowed
         return allowed
 
-    @cached_property
-    def _masks(self) -> Callable[[Hashable], Slot]:
-        return slots(MASKS_KEPT)
+    def _find_allowed(self, condition: Condition | None, having: str | None) -> Allowed:
+        size = self.data.size
+        rows = indexed_rows(condition, self.column, size) if condition else None
+        if rows is None:
+            mask, live = self._matches(condition, having), self.live.mask
+            return Allowed(size, mask if live is None else mask & live)
+        if len(rows) and self.live.count < size:
+            rows = rows[self.live.only_live(rows) >= 0]
+        if len(rows) and having is not None:
+            rows = rows[self.column(having).take(rows).has_value]
+        return ListedRows(size, rows)
 
     def _matches(self, condition: Condition | None, having: str | None) -> Mask:
         """As `allowed`, with deleted rows. Only a change to a column that it reads undoes it."""
