@@ -21,10 +21,11 @@ from nearkin.core.schema import Settings
 from nearkin_server import workers
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.graphs import Symphony
+from nearkin_server.index.mapped import map_arrays
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.index.tuning.autotune import autotune
-from nearkin_server.index.tuning.choice import KINDS, Choice, choose_quickly
-from nearkin_server.space.transform import IndexTransform
+from nearkin_server.index.tuning.choice import Choice, choose_quickly, kinds_for
+from nearkin_server.space.transform import transform_of
 from nearkin_server.space.vectors import Vectors
 
 # Raise this when the meaning of the files changes, as with a new effort grid or transform.
@@ -124,11 +125,11 @@ def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool], threads: in
 
 
 def load(built: Built, vectors: Vectors) -> Searcher:
-    transform, indexes = IndexTransform(vectors), []
+    """Map the files of a build. They may be removed afterwards."""
+    transform, kinds, indexes = transform_of(vectors), kinds_for(vectors.metric.name), []
     for kind, index_path, tuning_path in built.files:
-        with np.load(tuning_path, allow_pickle=False) as arrays:
-            index = KINDS[kind].load(Path(index_path))
-            indexes.append(CalibratedIndex.from_arrays(index, transform, arrays))
+        index, arrays = kinds[kind].load(Path(index_path)), map_arrays(Path(tuning_path))
+        indexes.append(CalibratedIndex.from_arrays(index, transform, arrays))
     return Choice(built.kind, built.reason, indexes).searcher(vectors)
 
 

@@ -14,6 +14,7 @@ from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.copies import Copies, CopyGroups
 from nearkin_server.index.kinds import EFFORT_GRID, Index
+from nearkin_server.index.mapped import save_arrays
 from nearkin_server.index.top_k import Found, nearest_of
 from nearkin_server.lazy import cached_property
 from nearkin_server.space.transform import IndexTransform
@@ -77,8 +78,9 @@ class CalibratedIndex:
 
     index: Index
     transform: IndexTransform
-    #: The row at each position of the index, then -1 for padding to read.
-    rows: Ints
+    #: The row at each position of the index, then -1 for padding to read; None if the index
+    #: returns the rows themselves.
+    rows: Ints | None
     #: For each row, the first that equals it; None if the index holds every row.
     originals: Ints | None
     #: From many queries with few neighbours, to few queries with many.
@@ -91,11 +93,12 @@ class CalibratedIndex:
     def arrays(self) -> dict[str, Any]:
         """All that `from_arrays` needs beside the index and the rows."""
         arrays = {
-            "rows": self.rows,
             "cost_correction": self.cost_correction,
             "outliers": self.outliers,
             "samples": np.array(len(self.samples)),
         }
+        if self.rows is not None:
+            arrays["rows"] = self.rows
         if self.originals is not None:
             arrays["originals"] = self.originals
         for number, sample in enumerate(self.samples):
@@ -108,14 +111,18 @@ class CalibratedIndex:
             Sample(*(arrays[f"{number}.{name}"] for name in Sample._fields))
             for number in range(int(arrays["samples"]))
         ]
-        rows, originals = arrays["rows"], arrays.get("originals")
+        rows, originals = arrays.get("rows"), arrays.get("originals")
         correction, outliers = arrays["cost_correction"], arrays["outliers"]
         return cls(index, transform, rows, originals, samples, correction, outliers)
 
     def save(self, index_path: Path, tuning_path: Path) -> None:
         self.index.save(index_path)
-        with tuning_path.open("wb") as file:
-            np.savez(file, **self.arrays())
+        save_arrays(tuning_path, self.arrays())
+
+    @property
+    def private_bytes(self) -> int:
+        """As `Index.private_bytes`. Its own arrays are mapped, but not the groups of copies."""
+        return self.index.private_bytes + (0 if self.originals is None else self.originals.nbytes)
 
     def sample_for(self, k: int) -> Sample | None:
         """The largest sample that knows k neighbours of each query."""
@@ -150,7 +157,7 @@ class CalibratedIndex:
         copies = None if self.originals is None else self._copies(allowed)
         mask, outliers = copies.mask if copies else allowed.mask, self.outliers
         positions = self.index.search(self.transform.queries(queries), effort.depth, effort.width)
-        rows = self.rows.take(positions)
+        rows = positions if self.rows is None else self.rows.take(positions)
         if len(outliers):
             rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
         if mask is not None:

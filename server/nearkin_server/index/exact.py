@@ -179,11 +179,12 @@ class Flat(Exact):
 
     def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
         mapped, whole = self.transform.queries(queries), self._whole
-        if whole and allowed.mask is None and mapped.size <= _DIRECT_NUMBERS:
+        if whole and allowed.share == 1 and mapped.size <= _DIRECT_NUMBERS:
             scores, rows = self._direct(mapped, whole[0], fetch_k)
-        elif whole and allowed.mask is None:
+        elif whole and allowed.share == 1:
             scores, rows = self._kernel(mapped, *whole, fetch_k)
-        elif whole and allowed.mask is not None and allowed.share > 0.8 and self._is_in_faiss:
+        elif whole and allowed.share > 0.8 and self._is_in_faiss:
+            assert allowed.mask is not None
             terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
             scores, rows = self._kernel(mapped, whole[0], terms, fetch_k)
         else:
@@ -249,6 +250,7 @@ class KdTree(Exact):
     """SciPy's k-d tree, which prunes well up to about ten dimensions."""
 
     kind = "kdtree"
+    kernels = tuple(_TREE_NORMS)
 
     def __init__(self, vectors: Vectors) -> None:
         from scipy.spatial import cKDTree  # slow to import
@@ -275,7 +277,7 @@ class KdTree(Exact):
 
     def _first_fetch_k(self, k: int, allowed: Allowed) -> int:
         # The tree knows no mask, so it must pass enough rows to meet k allowed ones.
-        return k + 1 if allowed.mask is None else int((k + 3 * k**0.5 + 3) / allowed.share)
+        return k + 1 if allowed.share == 1 else int((k + 3 * k**0.5 + 3) / allowed.share)
 
     def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
         visited = min(fetch_k * 1.7 ** min(self.vectors.dim, 40), self.vectors.size)

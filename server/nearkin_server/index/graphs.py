@@ -3,7 +3,7 @@
 import importlib.util
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import faiss
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.kinds import EFFORT_GRID, FAISS_METRICS, FaissIndex, Index
 from nearkin_server.space.metrics import Kernel
+from nearkin_server.space.vector_types import Codec
 
 _ENOUGH_RECALL = 0.998
 
@@ -52,19 +53,30 @@ class Hnsw(Graph, FaissIndex):
     """Faiss's HNSW, over a copy of the rows. It is the only index that can serve l1."""
 
     kind = "hnsw"
-    kernels = ("l2", "l1", "ip")
-    read_flags = faiss.IO_FLAG_MMAP_IFC
+    kernels: ClassVar[tuple[Kernel, ...]] = ("l2", "l1", "ip")
+    links = 16
 
     @classmethod
-    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
-        index = faiss.IndexHNSWFlat(points.shape[1], 16, FAISS_METRICS[kernel])
+    def build(cls, points: Singles, kernel: Kernel, variant: str, codec: Codec) -> Self:
+        # Faiss cannot measure l1 on codes. Rows that are near under l2 are good candidates for it.
+        metric = FAISS_METRICS["l2" if kernel == "l1" and codec != "Flat" else kernel]
+        index = faiss.index_factory(points.shape[1], f"HNSW{cls.links},{codec}", metric)
+        index.train(points)
+        return cls._filled(index, points)
+
+    @classmethod
+    def _filled(cls, index: Any, points: Singles) -> Self:
         index.hnsw.efConstruction = 80
         index.add(points)
         return cls(index)
 
     @classmethod
-    def row_bytes(cls, dim: int) -> int:
-        return 4 * dim + 160
+    def row_bytes(cls, dim: int, number_bytes: int) -> int:
+        return number_bytes * dim + 160
+
+    @property
+    def private_bytes(self) -> int:
+        return 12 * self.size  # Faiss does not map each node's level and the place of its links.
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         parameters = faiss.SearchParametersHNSW()
@@ -80,21 +92,24 @@ class Pipnn(Graph, FaissIndex):
 
     kind = "pipnn"
     kernels = ("l2", "ip")
-    read_flags = faiss.IO_FLAG_MMAP_IFC
 
     @classmethod
-    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
+    def build(cls, points: Singles, kernel: Kernel, variant: str, codec: Codec) -> Self:
         index = faiss.index_factory(points.shape[1], "PiPNN48,SQ8", FAISS_METRICS[kernel])
         index.train(points)
         index.add(points)
         return cls(index)
 
     @classmethod
-    def row_bytes(cls, dim: int) -> int:
+    def row_bytes(cls, dim: int, number_bytes: int) -> int:
         return dim + 208
 
+    @property
+    def private_bytes(self) -> int:
+        return 0
+
     def extend(self, points: Singles, kernel: Kernel) -> Self:
-        return self.build(points, kernel, "")  # it takes a single `add`
+        return self.build(points, kernel, "", "Flat")  # it takes a single `add`
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         parameters = faiss.SearchParametersPiPNN()
@@ -113,8 +128,9 @@ class Symphony(Graph):
     is_mapped = False
     least_dim = 64
 
-    def __init__(self, index: Any) -> None:
+    def __init__(self, index: Any, file_bytes: int = 0) -> None:
         self._index = index
+        self._file_bytes = file_bytes
 
     @staticmethod
     def is_available() -> bool:
@@ -122,7 +138,7 @@ class Symphony(Graph):
         return bool(supported and importlib.util.find_spec("rabitqlib"))
 
     @classmethod
-    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
+    def build(cls, points: Singles, kernel: Kernel, variant: str, codec: Codec) -> Self:
         from rabitqlib import SymqgIndex
 
         # Long vectors are searched faster as 8-bit codes, which take fewer reads of memory.
@@ -138,18 +154,26 @@ class Symphony(Graph):
             raise ValueError(f"{path.name} needs rabitqlib, and a processor with AVX2 or NEON")
         from rabitqlib import SymqgIndex
 
-        return cls(SymqgIndex.load(path))
+        return cls(SymqgIndex.load(path), path.stat().st_size)
 
     @classmethod
-    def row_bytes(cls, dim: int) -> int:
+    def row_bytes(cls, dim: int, number_bytes: int) -> int:
         return 8 * dim + 640
+
+    @property
+    def size(self) -> int:
+        return int(self._index.num_points)
+
+    @property
+    def private_bytes(self) -> int:
+        return self._file_bytes
 
     def save(self, path: Path) -> None:
         self._index.save(path)
 
     def extend(self, points: Singles, kernel: Kernel) -> Self:
         self._index = None  # it takes a single `add`, and two of them are large
-        return self.build(points, kernel, "")
+        return self.build(points, kernel, "", "Flat")
 
     def search(self, queries: Singles, depth: int, width: int) -> Ints:
         try:

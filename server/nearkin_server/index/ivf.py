@@ -1,14 +1,18 @@
-"""Inverted lists of 4-bit codes, scanned with SIMD: quick to build, and sound on most data."""
+"""Inverted lists: quick to build, and sound on most data."""
 
 import math
-from typing import Any, Self
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
 
 import faiss
 import numpy as np
 
 from nearkin_server.arrays import Doubles, Ints, Singles
+from nearkin_server.index import mapped
 from nearkin_server.index.kinds import FAISS_METRICS, FaissIndex
 from nearkin_server.space.metrics import Kernel
+from nearkin_server.space.vector_types import Codec
 
 _TRAINING_POINTS_PER_LIST = 64
 _PCA_SIZES = (32, 64, 96, 128, 192, 256)
@@ -18,20 +22,71 @@ _DEEPER = 8
 _DEEPEST = 8192
 
 
-class Ivf(FaissIndex):
-    """Width is the number of lists probed.
+class InvertedFile(FaissIndex):
+    """Keeps each point in the list of its nearest centre. Width is the number of lists probed."""
+
+    kind = "ivf"
+    _setup_seconds: float
+    _list_seconds: float
+
+    def __init__(self, index: Any) -> None:
+        super().__init__(index)
+        has_transform = isinstance(index, faiss.IndexPreTransform)
+        #: The IVF itself, without any transform before it.
+        self._lists = faiss.downcast_index(index.index) if has_transform else index
+
+    @classmethod
+    def _filled(cls, index: Any, clusterings: list[Any], sample: Singles, points: Singles) -> Self:
+        for clustering in clusterings:
+            clustering.niter = 8
+            clustering.min_points_per_centroid = 1  # or it prints warnings
+        index.train(sample)
+        index.add(points)
+        return cls(index)
+
+    def search(self, queries: Singles, depth: int, width: int) -> Ints:
+        parameters = faiss.SearchParametersIVF()
+        parameters.nprobe = min(width, self._lists.nlist)
+        return self._search(queries, depth, parameters)
+
+    def seconds(self, depth: Any, width: Any) -> Any:
+        return self._setup_seconds + width * self._list_seconds + depth * 1.5e-7
+
+    def relabel(self, labels: Ints) -> bool:
+        for _, ids in self._ids():
+            ids[:] = labels[ids]
+        return True
+
+    def _widths(self, queries: Singles, truth: Ints) -> Doubles:
+        """How many lists each query must probe to meet each of its true neighbours."""
+        lists, list_of_each = self._lists, np.empty(self.size, np.int64)
+        for number, ids in self._ids():
+            list_of_each[ids] = number
+        turn = np.argsort(lists.quantizer.search(queries, lists.nlist)[1])
+        return np.take_along_axis(turn, list_of_each[truth], axis=1).astype(np.float64) + 1
+
+    def _ids(self) -> Iterator[tuple[int, Ints]]:
+        """The number of each list that has points, and a view of their ids."""
+        lists = self._lists.invlists
+        for number in range(lists.nlist):
+            if size := lists.list_size(number):
+                yield number, faiss.rev_swig_ptr(lists.get_ids(number), size)
+
+
+class Ivf(InvertedFile):
+    """Inverted lists of 4-bit codes, scanned with SIMD.
 
     The "compact" variant drops the dimensions that carry little and codes the rest coarsely. The
     "fine" one keeps them all, and codes each point's offset from the centre of its list; with
     few dimensions, where 4-bit codes cannot tell near rows apart, it keeps the points themselves.
     """
 
-    kind = "ivf"
     kernels = ("l2", "ip")
+    variants = ("compact", "fine")
 
     def __init__(self, index: Any) -> None:
         super().__init__(index)
-        self._lists = lists = faiss.downcast_index(faiss.extract_index_ivf(index))
+        lists = self._lists
         mapping = index.d * lists.d if lists.d < index.d else 0
         self._setup_seconds = 5e-6 + (lists.nlist * lists.d + mapping) * 0.08e-9
         size, codes = lists.ntotal / lists.nlist, getattr(lists, "M", 0)
@@ -40,13 +95,12 @@ class Ivf(FaissIndex):
         self._list_seconds += 0 if codes else size * (2e-9 + lists.d * 0.1e-9)
 
     @classmethod
-    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self:
+    def build(cls, points: Singles, kernel: Kernel, variant: str, codec: Codec) -> Self:
         size, dim = points.shape
         nlist = max(round(math.sqrt(size)), 1)
-        training = min(size, max(nlist * _TRAINING_POINTS_PER_LIST, 4096))
-        sample = points[np.sort(np.random.default_rng(0).choice(size, training, replace=False))]
+        sample = training_sample(points, nlist)
         if variant == "fine" and dim <= _UNCODED_DIM:
-            index = faiss.index_factory(dim, f"IVF{nlist},Flat", FAISS_METRICS[kernel])
+            index = faiss.index_factory(dim, f"IVF{nlist},{codec}", FAISS_METRICS[kernel])
             return cls._filled(index, [index.cp], sample, points)
         fine = variant == "fine" or dim <= _UNCODED_DIM
         transform = None if fine or kernel == "ip" else _principal_components(sample)
@@ -62,33 +116,39 @@ class Ivf(FaissIndex):
         return cls._filled(index, clusterings, sample, points)
 
     @classmethod
-    def _filled(cls, index: Any, clusterings: list[Any], sample: Singles, points: Singles) -> Self:
-        for clustering in clusterings:
-            clustering.niter = 8
-            clustering.min_points_per_centroid = 1  # or it prints warnings
-        index.train(sample)
-        index.add(points)
-        return cls(index)
+    def load(cls, path: Path) -> Self:
+        loaded = super().load(path)
+        if not loaded._lists.invlists.compute_ntotal():
+            mapped.map_blocks(path, loaded._lists)
+        return loaded
 
     @classmethod
-    def row_bytes(cls, dim: int) -> int:
-        return 16 + (4 * dim if dim <= _UNCODED_DIM else min(dim // 2, 32 + dim // 4))
+    def row_bytes(cls, dim: int, number_bytes: int) -> int:
+        return 16 + (number_bytes * dim if dim <= _UNCODED_DIM else min(dim // 2, 32 + dim // 4))
 
-    def search(self, queries: Singles, depth: int, width: int) -> Ints:
-        parameters = faiss.SearchParametersIVF()
-        parameters.nprobe = min(width, self._lists.nlist)
-        return self._search(queries, depth, parameters)
+    @property
+    def private_bytes(self) -> int:
+        lists = self._lists
+        tables = 4 * lists.precomputed_table.size() if hasattr(lists, "pq") else 0
+        return int(tables + self._has_blocks() * self.size * (lists.code_size + 8))
 
-    def seconds(self, depth: Any, width: Any) -> Any:
-        return self._setup_seconds + width * self._list_seconds + depth * 1.5e-7
+    def _has_blocks(self) -> bool:
+        """Whether its lists are those of fast scan, in memory."""
+        lists = faiss.downcast_InvertedLists(self._lists.invlists)
+        return isinstance(lists, faiss.BlockInvertedLists)
+
+    def _write(self, file: IO[bytes]) -> None:
+        if not self._has_blocks():
+            super()._write(file)
+            return
+        with mapped.blocks_detached(self._lists) as blocks:
+            super()._write(file)
+            mapped.append_blocks(file, blocks)
 
     def needs(self, queries: Singles, truth: Ints, most_seconds: float) -> tuple[Doubles, Doubles]:
         lists = self._lists
-        mapped = queries
-        if isinstance(self.index, faiss.IndexPreTransform):
-            mapped = self.index.chain.at(0).apply(queries)
-        turn = np.argsort(lists.quantizer.search(mapped, lists.nlist)[1])
-        widths = np.take_along_axis(turn, self._list_of_each()[truth], axis=1) + 1.0
+        reduced = queries if lists is self.index else self.index.chain.at(0).apply(queries)
+        widths = self._widths(reduced, truth)
         # Narrower searches meet fewer rivals, so one wide search bounds the depth for them all.
         width = int(np.quantile(widths, 0.999))
         depth = min(max(8 * truth.shape[1], 512), lists.ntotal)
@@ -98,15 +158,12 @@ class Ivf(FaissIndex):
         lacking = np.flatnonzero(np.isinf(depths).mean(axis=1) > 0.01)
         if len(lacking) and deeper > depth and self.seconds(deeper, width) < most_seconds:
             depths[lacking] = self.depths(queries[lacking], truth[lacking], deeper, width)
-        return widths.astype(np.float64), depths
+        return widths, depths
 
-    def _list_of_each(self) -> Ints:
-        lists = self._lists
-        result = np.empty(lists.ntotal, np.int64)
-        for number in range(lists.nlist):
-            if size := lists.invlists.list_size(number):
-                result[faiss.rev_swig_ptr(lists.invlists.get_ids(number), size)] = number
-        return result
+
+def training_sample(points: Singles, nlist: int) -> Singles:
+    count = min(len(points), max(nlist * _TRAINING_POINTS_PER_LIST, 4096))
+    return points[np.sort(np.random.default_rng(0).choice(len(points), count, replace=False))]
 
 
 def _principal_components(sample: Singles) -> Any:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import IO, Any, ClassVar, Self
 
 import faiss
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.space.metrics import Kernel
+from nearkin_server.space.vector_types import Codec
 
 #: The widths and depths that tuning tells apart.
 EFFORT_GRID: Ints = np.unique(np.round(1.07 ** np.arange(144)).astype(np.int64))
@@ -32,14 +33,19 @@ class Index(ABC):
     kind: ClassVar[str]
     #: Faiss accepts other pairs of index and kernel, and then aborts or answers wrongly.
     kernels: ClassVar[tuple[Kernel, ...]]
+    #: The ways in which it can be built, with the one to try first in front.
+    variants: ClassVar[tuple[str, ...]] = ("",)
     #: Whether a row can be out of its reach although it is not far from the centre.
     can_lose_any_row: ClassVar[bool] = False
     #: Whether `load` maps its file, so that processes share one copy.
     is_mapped: ClassVar[bool] = True
+    #: Whether it orders its candidates by their true distances.
+    ranks_exactly: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
-    def build(cls, points: Singles, kernel: Kernel, variant: str) -> Self: ...
+    def build(cls, points: Singles, kernel: Kernel, variant: str, codec: Codec) -> Self:
+        """An index that keeps whole points does so in `codec`, at the size of the stored rows."""
 
     @classmethod
     @abstractmethod
@@ -47,8 +53,18 @@ class Index(ABC):
 
     @classmethod
     @abstractmethod
-    def row_bytes(cls, dim: int) -> int:
-        """About how much memory it takes for each point."""
+    def row_bytes(cls, dim: int, number_bytes: int) -> int:
+        """About how much memory it takes for each point, under a codec of this size."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of points."""
+
+    @property
+    @abstractmethod
+    def private_bytes(self) -> int:
+        """About how much memory it takes, once loaded, that other processes cannot share."""
 
     @abstractmethod
     def save(self, path: Path) -> None: ...
@@ -72,6 +88,10 @@ class Index(ABC):
     def seconds(self, depth: Any, width: Any) -> Any:
         """A model of what one query costs, for numbers or arrays."""
 
+    def relabel(self, labels: Ints) -> bool:
+        """Make searches return these labels in place of positions, if it can."""
+        return False
+
     def depths(self, queries: Singles, truth: Ints, depth: int, width: int) -> Doubles:
         """The place of each true neighbour among the candidates of one search; infinite if none."""
         parts = workers.in_chunks(
@@ -86,7 +106,7 @@ class Index(ABC):
 class FaissIndex(Index):
     """An index that Faiss holds, saves and searches."""
 
-    read_flags: ClassVar[int] = 0
+    score_type: ClassVar[type[np.number[Any]]] = np.float32
 
     def __init__(self, index: Any) -> None:
         self.index = index
@@ -96,12 +116,19 @@ class FaissIndex(Index):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(faiss.read_index(str(path), cls.read_flags))
+        return cls(faiss.read_index(str(path), faiss.IO_FLAG_MMAP_IFC))
+
+    @property
+    def size(self) -> int:
+        return int(self.index.ntotal)
 
     def save(self, path: Path) -> None:
         # Given a path, Faiss does not report a failed write.
         with path.open("wb") as file:
-            faiss.write_index(self.index, faiss.PyCallbackIOWriter(file.write))
+            self._write(file)
+
+    def _write(self, file: IO[bytes]) -> None:
+        faiss.write_index(self.index, faiss.PyCallbackIOWriter(file.write))
 
     def extend(self, points: Singles, kernel: Kernel) -> Self:
         self.index.add(points[self.index.ntotal :])
@@ -109,7 +136,10 @@ class FaissIndex(Index):
 
     def _search(self, queries: Singles, depth: int, parameters: Any) -> Ints:
         count, pointer = len(queries), faiss.swig_ptr
-        scores, found = np.empty((count, depth), np.float32), np.empty((count, depth), np.int64)
+        scores, found = (
+            np.empty((count, depth), self.score_type),
+            np.empty((count, depth), np.int64),
+        )
         self.index.search_c(
             count, pointer(queries), depth, pointer(scores), pointer(found), parameters
         )

@@ -10,6 +10,7 @@ import numpy as np
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
+from nearkin_server.index.bits import flat_of
 from nearkin_server.index.calibrated import CalibratedIndex, Effort
 from nearkin_server.index.exact import Exact, Flat, KdTree
 from nearkin_server.index.kinds import EFFORT_GRID
@@ -70,7 +71,12 @@ class Searcher:
 
     @classmethod
     def plain(cls, vectors: Vectors) -> "Searcher":
-        return cls(Flat(vectors))
+        return cls(flat_of(vectors))
+
+    @property
+    def private_bytes(self) -> int:
+        """About how much memory its loaded indexes take that other processes cannot share."""
+        return sum(own.private_bytes for own in (self._flat, self._tree, *self.indexes) if own)
 
     def nearest(
         self, queries: Queries, k: int, allowed: Allowed, goal: Goal, plans: set[str]
@@ -82,7 +88,9 @@ class Searcher:
         Under a mask an index looks for as many rows as should hold k allowed ones. Queries
         that come up short are searched more widely, or exactly where that costs less.
         """
-        if goal.recall >= 1 or not self.indexes or allowed.count < _LEAST_K:
+        # An index would have to fetch k / share rows, and each costs it several times a scan's row.
+        is_few = allowed.count * allowed.share <= 4 * k + _LEAST_K
+        if goal.recall >= 1 or not self.indexes or is_few:
             return self._exactly(queries, k, allowed, plans)
         if k < _LEAST_K:
             rows, distances = self.nearest(queries, _LEAST_K, allowed, goal, plans)
@@ -146,7 +154,7 @@ class Searcher:
         shortcuts, shape = self.experience.shortcuts, (goal, k, allowed.count, count)
         if router := shortcuts.get(shape):
             return router
-        is_filtered = allowed.mask is not None
+        is_filtered = allowed.share < 1
         kind = _kind(goal, k, _rounded_share(allowed.share) if is_filtered else None)
         # A masked search may have to be repeated, so it must promise a clear gain.
         router = self._router(kind, count, k, allowed, 1.5 if is_filtered else 1)
@@ -304,7 +312,7 @@ class Searcher:
 
     def _exact(self, count: int, k: int, allowed: Allowed) -> Exact:
         tree, flat = self._tree, self._flat
-        if tree is None or allowed.mask is None:
+        if tree is None or allowed.share == 1:
             return tree or flat
         return tree if tree.seconds(count, k, allowed) < flat.seconds(count, k, allowed) else flat
 

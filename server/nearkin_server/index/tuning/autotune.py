@@ -14,12 +14,12 @@ from nearkin.core.schema import Settings
 from nearkin.core.vectors import Floats
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.calibrated import CalibratedIndex, Family
-from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
-from nearkin_server.index.ivf import Ivf
+from nearkin_server.index.exact import KdTree
+from nearkin_server.index.graphs import Pipnn, Symphony
 from nearkin_server.index.kinds import Index
 from nearkin_server.index.searcher import USUAL_K, Goal
 from nearkin_server.index.tuning.calibration import LEAST_ROWS, Calibrator, timed, usual_effort
-from nearkin_server.index.tuning.choice import Choice, reaches, serves
+from nearkin_server.index.tuning.choice import Choice, kinds_for, reaches, suits_tree
 from nearkin_server.index.tuning.plans import Demand
 from nearkin_server.space.vectors import Vectors
 
@@ -41,9 +41,6 @@ class _Candidate(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.kind.kind} {self.variant}".strip()
-
-
-_IVF_CANDIDATES = [_Candidate(Ivf, "compact"), _Candidate(Ivf, "fine")]
 
 
 def autotune(
@@ -79,6 +76,7 @@ class _Autotuner:
     ) -> None:
         self._vectors, self._settings = vectors, settings
         self._threads, self._memory, self._processes = threads, memory, processes
+        self._kinds = kinds_for(settings.metric)
         self._calibrator = Calibrator(vectors, 2000, threads, remembered)
         self._is_live = remembered is not None and len(remembered) >= _TELLING_QUERIES
         self._best, self._least_seconds = Choice("flat", ""), math.inf
@@ -86,13 +84,14 @@ class _Autotuner:
 
     def choose(self) -> Choice:
         vectors, settings, calibrator = self._vectors, self._settings, self._calibrator
-        self._judge("flat", Choice("flat", ""))
-        if settings.dim <= _TREE_DIM and vectors.metric.is_distance:
-            self._judge("kdtree", Choice("kdtree", ""))
+        flat, tree = Choice("flat", ""), Choice("kdtree", "")
+        self._judge_exact(flat, flat.searcher(vectors).private_bytes)
+        if suits_tree(settings, _TREE_DIM):
+            self._judge_exact(tree, vectors.size * KdTree.row_bytes(vectors.dim))
         if settings.recall < 1 and calibrator.distinct >= LEAST_ROWS:
             lists = [
                 (self._judge(str(candidate), Choice("ivf", "", [index])), [index])
-                for candidate, index in self._finalists(_IVF_CANDIDATES)
+                for candidate, index in self._finalists(self._ivf_candidates())
             ]
             best_ivf = min(lists, key=lambda pair: pair[0], default=(0, []))[1]
             for candidate, index in self._finalists(self._graph_candidates()):
@@ -102,6 +101,12 @@ class _Autotuner:
         reason = f"the fastest at recall {settings.recall:g}, per query on {sample}: {results}"
         indexes = [calibrator.complete(index) for index in self._best.indexes]
         return Choice(self._best.kind, reason, indexes)
+
+    def _judge_exact(self, choice: Choice, private_bytes: int) -> None:
+        if private_bytes * self._processes <= self._memory:
+            self._judge(choice.kind, choice)
+        else:
+            self._results.append(f"{choice.kind} is over the memory budget")
 
     def _judge(self, name: str, choice: Choice) -> float:
         """Keep a choice if it is the best so far, and return what it costs a query."""
@@ -120,11 +125,16 @@ class _Autotuner:
             self._best, self._least_seconds = choice, seconds
         return seconds
 
+    def _ivf_candidates(self) -> list[_Candidate]:
+        kind = self._kinds.get("ivf")
+        return [_Candidate(kind, variant) for variant in kind.variants] if kind else []
+
     def _graph_candidates(self) -> list[_Candidate]:
         """Each Faiss graph is tried only where it can win, since a graph is slow to build."""
-        if self._settings.dim < Symphony.least_dim or not serves(Pipnn, self._settings):
-            return [_Candidate(Hnsw)]
-        if not Symphony.is_available():
+        if self._vectors.dim < Symphony.least_dim or Pipnn.kind not in self._kinds:
+            return [_Candidate(self._kinds["hnsw"])]
+        # SymphonyQG is larger than float32 rows, and would undo what narrow ones save.
+        if not Symphony.is_available() or self._vectors.is_narrow:
             return [_Candidate(Pipnn)]
         # PiPNN takes less memory, and is the faster only on inner products.
         if self._vectors.metric.kernel == "ip" or not self._fits(Symphony):
@@ -132,7 +142,8 @@ class _Autotuner:
         return [_Candidate(Symphony)]
 
     def _fits(self, kind: type[Index]) -> bool:
-        size = self._calibrator.distinct * kind.row_bytes(self._vectors.dim)
+        vectors = self._vectors
+        size = self._calibrator.distinct * kind.row_bytes(vectors.dim, vectors.type.codec_bytes)
         return size * (1 if kind.is_mapped else self._processes) <= self._memory
 
     def _finalists(self, rivals: list[_Candidate]) -> Iterator[tuple[_Candidate, CalibratedIndex]]:
@@ -141,7 +152,7 @@ class _Autotuner:
         for candidate in rivals:
             if not self._fits(candidate.kind):
                 self._results.append(f"{candidate} is over the memory budget")
-            elif serves(candidate.kind, self._settings):
+            else:
                 entered.append(candidate)
         times, to_beat = self._race(entered), math.inf
         for candidate in sorted(entered, key=times.__getitem__):
@@ -158,7 +169,7 @@ class _Autotuner:
         if len(rivals) < 2:
             return times
         rows = np.sort(np.random.default_rng(0).permutation(vectors.size)[:_RACE_ROWS])
-        sample = Vectors(vectors.values[rows], vectors.lengths[rows], vectors.metric.name)
+        sample = vectors.take(rows)
         calibrator = Calibrator(sample, 500, self._threads, only_k=USUAL_K)
         for candidate in rivals if calibrator.distinct >= LEAST_ROWS // 2 else ():
             try:

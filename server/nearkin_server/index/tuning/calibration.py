@@ -12,6 +12,7 @@ from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.allowed import Allowed
+from nearkin_server.index.bits import flat_of
 from nearkin_server.index.calibrated import (
     KEPT_RANKS,
     TIMED_K,
@@ -21,7 +22,6 @@ from nearkin_server.index.calibrated import (
     Sample,
 )
 from nearkin_server.index.copies import find_originals
-from nearkin_server.index.exact import Flat
 from nearkin_server.index.kinds import EFFORT_GRID, Index
 from nearkin_server.index.tuning.plans import efficient_efforts, misses
 from nearkin_server.lazy import cached_property
@@ -49,6 +49,8 @@ class _Truth(NamedTuple):
     #: The queries as an index takes them, and the positions of their true neighbours in it.
     mapped: Singles
     neighbours: Ints
+    #: For each neighbour, how many distinct distances are nearer to its query.
+    tiers: Ints
 
 
 class Calibrator:
@@ -71,7 +73,7 @@ class Calibrator:
         self._only_k = only_k
         self._timed_k = (only_k,) if only_k else TIMED_K
         self.vectors = vectors
-        self.flat = Flat(vectors, keep_copy=False)
+        self.flat = flat_of(vectors, keep_copy=False)
         self._threads = threads
         self._remembered = remembered
         self._originals = find_originals(vectors)
@@ -89,7 +91,7 @@ class Calibrator:
         """Build an index without the held-out rows, and measure it."""
         kernel, transform = self.vectors.metric.kernel, self.flat.transform
         index = self._on_all_threads(
-            lambda: kind.build(self._points[: self._kept], kernel, variant)
+            lambda: kind.build(self._points[: self._kept], kernel, variant, self.vectors.type.codec)
         )
         # An index is of no use where it takes half as long as exact search.
         most_seconds = max(self.flat.seconds(1, 1, Allowed(self.vectors.size)) / 2, _LEAST_SECONDS)
@@ -105,8 +107,9 @@ class Calibrator:
         index = self._on_all_threads(lambda: calibrated.index.extend(self._points, kernel))
         calibrated.index = index
         lost = self._lost_positions(calibrated)
-        calibrated.outliers, calibrated.rows = self._rows[lost], self._rows.copy()
-        calibrated.rows[lost] = -1  # Else a search that does meet one would return it twice.
+        calibrated.outliers, rows = self._rows[lost], self._rows.copy()
+        rows[lost] = -1  # Else a search that does meet one would return it twice.
+        calibrated.rows = None if index.relabel(rows) else rows
         return calibrated
 
     def _cost_correction(self, index: CalibratedIndex, k: int, recall: float) -> float:
@@ -163,21 +166,22 @@ class Calibrator:
     def _families(self) -> dict[Family, Floats]:
         if self._only_k:
             return {Family.HELD_OUT: self.queries.values}
-        vectors, rng = self.vectors, np.random.default_rng(1)
+        vectors, metric, rng = self.vectors, self.vectors.metric, np.random.default_rng(1)
         count = self.queries.size // _MADE_FEWER
 
         def mean(size: int) -> Doubles:
-            total = np.zeros((count, vectors.dim))
-            for rows in rng.choice(self._rows[: self._kept], (size, count)):
-                total += vectors.metric.points(vectors.values[rows], vectors.lengths[rows])
-            return total / size
+            chosen = rng.choice(self._rows[: self._kept], (size, count))
+            parts = (metric.points(vectors.read(rows), vectors.lengths[rows]) for rows in chosen)
+            return np.asarray(sum(part.astype(np.float64) for part in parts) / size)
 
-        families: dict[Family, Floats] = {family: mean(size) for family, size in _MEANS.items()}
-        families[Family.DIFFERENCE_OF_MEANS] = 2 * mean(3) - mean(2)
+        means = {family: mean(size) for family, size in _MEANS.items()}
+        means[Family.DIFFERENCE_OF_MEANS] = 2 * mean(3) - mean(2)
+        dtype = self.queries.values.dtype
+        families = {family: metric.queries_near(own, dtype) for family, own in means.items()}
         families[Family.HELD_OUT] = self.queries.values
         if self._remembered is not None:
-            families[Family.REMEMBERED] = rng.permutation(self._remembered)
-        return {family: own.astype(vectors.values.dtype) for family, own in families.items()}
+            families[Family.REMEMBERED] = rng.permutation(self._remembered).astype(dtype)
+        return families
 
     @cached_property
     def _truths(self) -> list[_Truth]:
@@ -201,14 +205,15 @@ class Calibrator:
             parts.append(self.flat.nearest(queries.take(slice(start, end)), k, kept))
             rows = np.concatenate([part.rows[:, :k] for part in parts])
             ranks = np.append(KEPT_RANKS[k > KEPT_RANKS], k) - 1
-            distances = np.concatenate([part.distances[:, ranks] for part in parts])
+            distances = np.concatenate([part.distances[:, :k] for part in parts])
             some, start = queries.take(slice(end)), end
             truth = _Truth(
                 families=labels[order[:end]],
                 offsets=transform.offsets(some),
-                distances=vectors.metric.comparable(distances, some.lengths[:, None]),
+                distances=vectors.metric.comparable(distances[:, ranks], some.lengths[:, None]),
                 mapped=transform.queries(some),
                 neighbours=position[rows],
+                tiers=(np.diff(distances, prepend=distances[:, :1]) > 0).cumsum(axis=1),
             )
             truths.append(truth)
         return truths[::-1]
@@ -231,6 +236,9 @@ def _sample(index: Index, truth: _Truth, most_seconds: float) -> Sample:
         needs[:, own] = EFFORT_GRID.searchsorted(
             index.needs(truth.mapped[own], truth.neighbours[own], most_seconds)
         )
+    if index.ranks_exactly:
+        # Any of the rows at one distance is as good as another, so the easiest count first.
+        needs = (np.sort(truth.tiers * 256 + needs) % 256).astype(np.uint8)
     return Sample(truth.families, truth.offsets, truth.distances, needs[0], needs[1])
 
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from nearkin.core.schema import Settings
-from nearkin.core.vectors import Floats
+from nearkin.core.schema import MetricName, Settings
+from nearkin.core.vectors import Floats, default_dtype
 from nearkin.errors import InvalidArgument
+from nearkin_server.index.bits import BitHnsw, BitIvf, flat_of
 from nearkin_server.index.calibrated import CalibratedIndex
-from nearkin_server.index.exact import Flat, KdTree
+from nearkin_server.index.exact import KdTree
 from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
 from nearkin_server.index.ivf import Ivf
 from nearkin_server.index.kinds import Index
@@ -17,6 +18,7 @@ from nearkin_server.space.metrics import METRICS
 from nearkin_server.space.vectors import Vectors
 
 KINDS: dict[str, type[Index]] = {kind.kind: kind for kind in (Ivf, Hnsw, Pipnn, Symphony)}
+_BIT_KINDS: tuple[type[Index], ...] = (BitIvf, BitHnsw)
 
 _TREE_DIM = 8
 # Up to this many numbers, a scan takes no longer than a call does.
@@ -34,18 +36,31 @@ class Choice:
     indexes: list[CalibratedIndex] = field(default_factory=list)
 
     def searcher(self, vectors: Vectors) -> Searcher:
-        flat = Flat(vectors, keep_copy=self.kind == "flat")
+        flat = flat_of(vectors, keep_copy=self.kind == "flat")
         return Searcher(flat, KdTree(vectors) if self.kind == "kdtree" else None, self.indexes)
 
 
+def kinds_for(metric: MetricName) -> dict[str, type[Index]]:
+    """The approximate indexes that can serve a metric, by name."""
+    kinds = [*KINDS.values(), *_BIT_KINDS]
+    return {kind.kind: kind for kind in kinds if METRICS[metric].kernel in kind.kernels}
+
+
 def check_pair(settings: Settings) -> None:
-    metric = METRICS[settings.metric]
-    if settings.index == "kdtree" and not metric.is_distance:
-        raise InvalidArgument(f'index="kdtree" needs a true distance, which "{metric.name}" is not')
-    if settings.index in KINDS and not serves(KINDS[settings.index], settings):
+    """Refuse settings that cannot work together."""
+    metric, index = METRICS[settings.metric], settings.index
+    if settings.row_format.is_bits and settings.dtype != default_dtype(metric.name):
         raise InvalidArgument(
-            f'index="{settings.index}" cannot serve metric="{settings.metric}"; use "auto"'
+            f'metric="{metric.name}" packs bits into "{default_dtype(metric.name)}", '
+            f'so it cannot take dtype="{settings.dtype}"'
         )
+    if settings.row_format.is_bits and settings.scale:
+        raise InvalidArgument(f'metric="{metric.name}" counts bits, so it cannot take a scale')
+    if index == "kdtree" and not metric.is_distance:
+        raise InvalidArgument(f'index="kdtree" needs a true distance, which "{metric.name}" is not')
+    has_no_tree = index == "kdtree" and metric.kernel not in KdTree.kernels
+    if has_no_tree or (index in KINDS and index not in kinds_for(metric.name)):
+        raise InvalidArgument(f'index="{index}" cannot serve metric="{metric.name}"; use "auto"')
 
 
 def least_indexed_rows(settings: Settings) -> float:
@@ -55,12 +70,13 @@ def least_indexed_rows(settings: Settings) -> float:
     if settings.index == "flat" or settings.recall >= 1:
         return math.inf
     if settings.index == "auto":
-        return max(LEAST_ROWS, min(_SCANNED_NUMBERS // settings.dim, 4 * LEAST_ROWS))
+        return max(LEAST_ROWS, min(_SCANNED_NUMBERS // settings.point_format.width, 4 * LEAST_ROWS))
     return LEAST_ROWS
 
 
 def builds_graph(settings: Settings) -> bool:
-    return settings.index == "hnsw" or not (serves(Ivf, settings) or _takes_tree(settings))
+    has_lists = "ivf" in kinds_for(settings.metric)
+    return settings.index == "hnsw" or not (has_lists or _takes_tree(settings))
 
 
 def choose_quickly(
@@ -76,14 +92,16 @@ def choose_quickly(
     reason = (
         "it was asked for" if named else "it is quick to build; optimize() looks for a faster one"
     )
-    entries: list[tuple[type[Index], str]] = [(Hnsw, "")] if builds_graph(settings) else []
-    if serves(Ivf, settings):
-        entries += [(Ivf, "compact"), (Ivf, "fine")]
+    kinds = kinds_for(settings.metric)
+    names = ["hnsw", "ivf"] if builds_graph(settings) else ["ivf"]
+    entries = [
+        (kinds[name], own) for name in names if name in kinds for own in kinds[name].variants
+    ]
     for kind, variant in entries:
         index = calibrator.calibrate(kind, variant, settings.recall)
         if reaches(index, settings.recall):
             return Choice(kind.kind, reason, [calibrator.complete(index)])
-        if kind is not Ivf:
+        if kind.kind != "ivf":
             reason = f"{kind.kind} could not reach recall {settings.recall:g}"
     return Choice(
         "flat", f"no approximate index could be shown to reach recall {settings.recall:g}"
@@ -96,10 +114,13 @@ def reaches(index: CalibratedIndex, recall: float) -> bool:
     return usual_effort(index, USUAL_K, wanted)[1] >= wanted
 
 
-def serves(kind: type[Index], settings: Settings) -> bool:
-    return METRICS[settings.metric].kernel in kind.kernels
+def suits_tree(settings: Settings, most_dim: int) -> bool:
+    """Whether a tree may be chosen. Its float64 copy would undo what narrow rows save."""
+    format = settings.point_format
+    serves = METRICS[settings.metric].kernel in KdTree.kernels
+    return serves and format.dim <= most_dim and not format.is_narrow
 
 
 def _takes_tree(settings: Settings) -> bool:
-    few = settings.dim <= _TREE_DIM and METRICS[settings.metric].is_distance
-    return settings.index == "kdtree" or (settings.index == "auto" and few)
+    index = settings.index
+    return index == "kdtree" or (index == "auto" and suits_tree(settings, _TREE_DIM))

@@ -104,7 +104,7 @@ def efficient_efforts(index: CalibratedIndex, number: int, k: int) -> list[Effor
         counts = np.bincount(own.ravel(), minlength=(size + 1) ** 2).reshape(size + 1, -1)
         missed = 1 - counts[:size, :size].cumsum(0).cumsum(1) / own.size
         loss += len(own) * np.log(missed + 0.002)
-    depths = np.clip(EFFORT_GRID, k, len(index.rows) - 1)
+    depths = np.clip(EFFORT_GRID, k, index.index.size)
     seconds = index.seconds(k, depths, EFFORT_GRID[:, None]).ravel()
     # Of equal costs the widest comes first, since a graph searches at least as wide as deep.
     order = seconds.size - 1 - seconds[::-1].argsort(kind="stable")
@@ -188,7 +188,7 @@ def _judged_ranks(k: int) -> slice:
 
 def _extended(ladder: list[Effort], index: CalibratedIndex, k: int, top: float) -> list[Effort]:
     """Go on past the effort that calibration needed, for live queries that are harder still."""
-    efforts, size = list(ladder), len(index.rows) - 1
+    efforts, size = list(ladder), index.index.size
     while (last := efforts[-1]).seconds < top and last.depth < size:
         depth, width = min(math.ceil(last.depth * _STEP), size), math.ceil(last.width * _STEP)
         efforts.append(Effort(last.index_number, depth, width, index.seconds(k, depth, width)))
