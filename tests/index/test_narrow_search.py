@@ -176,6 +176,8 @@ def test_calibration_counts_any_row_at_a_tied_distance(rng):
         found = index.rows[index.index.search(calibrator.queries.values, 10, 8)]
     held_out = index.rows[index.index.size : -1]
     table = narrow.bit_distances(rows[held_out], rows)
-    is_kept = np.isin(np.arange(8000), index.rows[: index.index.size])
+    true = np.sort(table[:, index.rows[: index.index.size]])[:, :10]
+    met = np.take_along_axis(table, found, 1)
+    matched = sum(np.minimum((true == n).sum(1), (met == n).sum(1)) for n in range(25))
     promised = (index.samples[0].widths[:, :10] < 8).mean()  # The grid starts 1, 2, 3...
-    assert promised == pytest.approx(support.recall(found, table, is_kept), abs=0.01)
+    assert promised == pytest.approx(matched.mean() / 10, abs=0.01)

@@ -89,7 +89,7 @@ class Metric(ABC):
         """Vectors in the form in which they are averaged and, but for bits, indexed."""
         return values
 
-    def queries_near(self, means: Doubles, dtype: np.dtype[Any]) -> Numbers:
+    def queries_near(self, means: Floats, dtype: np.dtype[Any]) -> Numbers:
         """Values for queries, of this type, that stand for these averages of `points`."""
         return means.astype(dtype)
 
@@ -241,7 +241,7 @@ class Hamming(Metric):
     def points(self, values: Numbers, sizes: Doubles) -> Floats:
         return np.unpackbits(values, axis=1).astype(np.float32)
 
-    def queries_near(self, means: Doubles, dtype: np.dtype[Any]) -> Numbers:
+    def queries_near(self, means: Floats, dtype: np.dtype[Any]) -> Numbers:
         """The majority of each bit. Ties are set in turn, so two rows give one between them."""
         is_tied = np.abs(means - 0.5) < 1e-6
         bits = np.where(is_tied, is_tied.cumsum(axis=1) % 2 == 1, means > 0.5)
