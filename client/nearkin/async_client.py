@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from nearkin._operations import collections, evaluate, predict, rows, search
+from nearkin._operations import collections, evaluate, predict, recommending, rows, search
 from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.asynchronous import AsyncNetwork
 from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
@@ -80,7 +80,8 @@ class AsyncCollection(Handle):
     optimize = _awaited(collections.optimize)
     within = _awaited(search.within)
     similar = _awaited(search.similar)
-    recommend = _awaited(search.recommend)
+    recommend = _awaited(recommending.recommend)
+    recommend_batch = _awaited(recommending.recommend_batch)
     search = _awaited(search.search)
     classify = _awaited(predict.classify)
     regress = _awaited(predict.regress)

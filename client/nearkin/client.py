@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from nearkin._operations import collections, evaluate, predict, rows, search
+from nearkin._operations import collections, evaluate, predict, recommending, rows, search
 from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.blocking import Network, Transport
 from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
@@ -71,7 +71,8 @@ class Collection(Handle):
     optimize = _blocking(collections.optimize)
     within = _blocking(search.within)
     similar = _blocking(search.similar)
-    recommend = _blocking(search.recommend)
+    recommend = _blocking(recommending.recommend)
+    recommend_batch = _blocking(recommending.recommend_batch)
     search = _blocking(search.search)
     classify = _blocking(predict.classify)
     regress = _blocking(predict.regress)

@@ -8,6 +8,7 @@ import pytest
 
 import nearkin
 from nearkin import col
+from nearkin.core import wire
 from nearkin_server.query.pipeline import Pipeline
 from nearkin_server.segment.filters import compiler
 from nearkin_server.service.methods import METHODS
@@ -57,6 +58,25 @@ def test_a_shape_is_planned_once_for_each_snapshot(local, monkeypatch):
         assert shop.search([id], k=1, where=col("n") < 2, exclude=[id]).ids.tolist() == [[1 - id]]
         assert shop.similar([id], k=1, where=col("n") < 2).ids.tolist() == [[1 - id]]
     assert len(plans) == 2
+
+
+def test_requests_that_differ_only_in_values_share_their_plan_and_timing(local, monkeypatch):
+    shop = local.create_collection("shop", 1)
+    shop.add([[0], [1], [2]], metadata={"n": [0, 1, 2]})
+    plans = count_calls(monkeypatch, Pipeline, "__init__")
+    for n in range(200):
+        hits = shop.search([0], k=1, where=col("n") >= n % 3, boost=col("n").decay(-n, 1))
+        assert hits.ids.item() == n % 3
+    assert len(plans) == 1
+
+    def timing(name, where):
+        request = METHODS[name].request(collection="shop")
+        wire.write_filter(request.where, where)
+        return METHODS[name].shape.split(request)[0].timing
+
+    for name in ("Count", "Classify"):
+        assert timing(name, col("n") == 1) is timing(name, col("n") == 2)
+        assert timing(name, col("n") == 1) is not timing(name, col("n") > 1)
 
 
 def test_a_filter_is_evaluated_again_only_when_its_column_changes(local, monkeypatch):

@@ -14,9 +14,10 @@ from google.protobuf.message import Message
 
 from nearkin.core import wire
 from nearkin.core.columns import Column
-from nearkin.core.expressions import Filter
+from nearkin.core.expressions import Expression, Filter
 from nearkin.core.rpc import SERVICE
 from nearkin.core.vectors import Matrix
+from nearkin.core.wire.expressions import write_formula
 from nearkin.v1 import data_pb2, filter_pb2
 
 P = ParamSpec("P")
@@ -51,12 +52,25 @@ def field(method: str, name: str, content: bytes) -> bytes:
 def where_field(method: str, where: Filter | None) -> bytes:
     if where is None:
         return b""
-    # A filter never changes, so it keeps its serialised form, and for no longer than it lives.
-    kept = vars(where) if isinstance(where, Filter) else {}
-    if "_serialised" not in kept:
-        wire.write_filter(message := filter_pb2.Filter(), where)
-        kept["_serialised"] = message.SerializeToString()
-    return field(method, "where", kept["_serialised"])
+    return field(method, "where", serialised_filter(where))
+
+
+def boost_field(method: str, boost: Expression) -> bytes:
+    return field(method, "boost", _serialised(boost, filter_pb2.Formula, write_formula))
+
+
+def serialised_filter(where: Filter) -> bytes:
+    return _serialised(where, filter_pb2.Filter, wire.write_filter)
+
+
+def _serialised(expression: Any, kind: type[Message], write: Callable[[Any, Any], None]) -> bytes:
+    # An expression never changes, so it keeps its serialised form, for no longer than it lives.
+    kept = vars(expression) if isinstance(expression, Expression) else {}
+    if kind.__name__ not in kept:
+        write(message := kind(), expression)
+        kept[kind.__name__] = message.SerializeToString()
+    serialised: bytes = kept[kind.__name__]
+    return serialised
 
 
 def ids_field(method: str, ids: Column) -> bytes:

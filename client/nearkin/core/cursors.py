@@ -10,12 +10,13 @@ import base64
 import hashlib
 from typing import Any, NamedTuple
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from nearkin.core import limits
 from nearkin.core.columns import Column, check_ids, concatenate, nulls
 from nearkin.core.rpc import Rpc
 from nearkin.core.wire.columns import read_column, write_column
+from nearkin.core.wire.expressions import clear_fields
 from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin.v1 import search_pb2
 
@@ -39,7 +40,8 @@ class Page(NamedTuple):
     def of(cls, request: Any) -> "Page":
         fields = {field.name: value for field, value in request.ListFields()}
         query = type(request)(**{name: fields[name] for name in _QUERY_FIELDS if name in fields})
-        _clear_origins(query.boost)
+        # The origin of a decay is mostly the present moment, which has moved on by the next page.
+        clear_fields(query.boost, ["origin"])
         serialised = query.SerializeToString(deterministic=True)
         return cls(_digest(request.DESCRIPTOR.name.encode() + serialised), request.after)
 
@@ -84,13 +86,3 @@ def cursor_of(asked: Rpc | None, answer: search_pb2.Neighbors) -> str:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest()
-
-
-def _clear_origins(message: Message) -> None:
-    """The origin of a decay is mostly the present moment, which has moved on by the next page."""
-    for field, value in message.ListFields():
-        if field.name == "origin":
-            message.ClearField("origin")
-        elif field.message_type:
-            for inner in [value] if isinstance(value, Message) else value:
-                _clear_origins(inner)

@@ -16,6 +16,7 @@ from nearkin_server.index.tuning.router import QuerySource
 from nearkin_server.query.queries import check_volume
 from nearkin_server.segment.system_columns import (
     CREATED_SEQ,
+    DISTANCE,
     LAST,
     SAMPLE_KEY,
     SEQ,
@@ -23,6 +24,7 @@ from nearkin_server.segment.system_columns import (
     sized_names,
 )
 from nearkin_server.service.handlers.rows import where_of
+from nearkin_server.service.handlers.search import boost_of
 from nearkin_server.service.methods import Method
 from nearkin_server.shard.protocol import SearchParams
 from nearkin_server.space.vectors import Queries
@@ -40,10 +42,14 @@ def read_shard(engine: ClusterEngine, request: pb.ReadShardRequest) -> Any:
     having, call = wire.optional(request, "having"), cast(QuerySource, request.call)
     if call not in get_args(QuerySource):
         raise InvalidArgument(f"no call is named {limits.quoted(call)}")
-    params = SearchParams(where_of(request), having, recall, call, request.dropped)
+    weight = wire.optional(request, "weight", 1.0)
+    if not 1e-100 <= weight <= 1e100:
+        raise InvalidArgument("the weight must be positive and finite")
+    where, boost = where_of(request), boost_of(request)
+    params = SearchParams(where, having, recall, call, request.dropped, boost, weight)
     if having is not None:
         schema.type_of(having)
-    for name in () if reader.is_empty else set(names) - {SEQ, CREATED_SEQ}:
+    for name in () if reader.is_empty else set(names) - {SEQ, CREATED_SEQ, DISTANCE}:
         for stored in sized_names(name) if name.startswith(TEXT_BYTES) else [name]:
             schema.type_of(stored)
     limit = min(request.limit, 2**40)

@@ -12,6 +12,7 @@ from nearkin.core.columns import Column
 from nearkin.core.rpc import Rpc, split
 from nearkin.core.schema import Batch
 from nearkin.core.vectors import Matrix
+from nearkin.core.wire.expressions import write_formula
 from nearkin.v1 import shard_pb2 as pb
 from nearkin_server import workers
 from nearkin_server.arrays import Mask
@@ -94,11 +95,14 @@ class RemoteShard(Reader):
         return bool(self._call(Rpc("MaintainShard", request, _TIMEOUT)).done)
 
     def _request(self, read: Any, params: SearchParams, **rest: Any) -> pb.ReadShardRequest:
-        where, having, recall, call, dropped = params
+        where, having, recall, call, dropped, boost, weight = params
         rest |= {"having": having, "recall": recall, "call": call, "dropped": dropped}
         rest["pinned"] = self._pinned
         request = pb.ReadShardRequest(read=read, **self._place, **rest)
         wire.write_filter(request.where, where)
+        if boost is not None:
+            write_formula(request.boost, boost)
+            request.weight = weight
         return request
 
     def _read(self, request: pb.ReadShardRequest) -> pb.ReadShardResponse:

@@ -1,5 +1,7 @@
 """Making checked queries, from what a caller sent or from stored rows."""
 
+import numpy as np
+
 from nearkin.core import limits
 from nearkin.core.columns import Column
 from nearkin.core.schema import Schema
@@ -14,10 +16,20 @@ def queries_of(schema: Schema, matrix: Matrix, what: str = "queries") -> Queries
     return Queries.of(values, sizes, schema.settings.metric)
 
 
+def no_queries(schema: Schema) -> Queries:
+    settings = schema.settings
+    return Queries.of(settings.query_format.empty(0), np.empty(0), settings.metric)
+
+
 def check_volume(queries: int, k: int, reader: Reader, params: SearchParams) -> None:
     if queries * k > limits.NEIGHBORS:
         size = queries * max(min(k, reader.count(params)), 1)
         limits.check("queries times k", size, limits.NEIGHBORS)
+
+
+def check_vector_bytes(reader: Reader, rows: int) -> None:
+    size = rows * reader.state.schema.settings.input_query_format.row_bytes
+    limits.check("the bytes of the ids' vectors", size, limits.REPLY_BYTES)
 
 
 def stored_vectors(reader: Reader, ids: Column, skip: bool = False) -> tuple[Mask, Matrix]:

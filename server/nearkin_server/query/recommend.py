@@ -6,20 +6,23 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nearkin.core import limits
 from nearkin.core.columns import ID, Column, concatenate
-from nearkin.core.schema import Schema
-from nearkin.core.vectors import Floats, Matrix, lengths
+from nearkin.core.expressions import Expression, Filter
 from nearkin.errors import InvalidArgument, NotFound
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
-from nearkin_server.query.pipeline import Pipeline, SearchOptions, result_names
-from nearkin_server.query.post_filter import Exclusion, Fetch
-from nearkin_server.query.queries import queries_of, stored_vectors, vectors_of
-from nearkin_server.segment.system_columns import SEQ
-from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
-from nearkin_server.space.metrics import METRICS
-from nearkin_server.space.vectors import Queries
+from nearkin_server.query.examples import Examples, Weighted, averages, read_examples
+from nearkin_server.query.pipeline import (
+    UNRESTRICTED,
+    Pipeline,
+    Restrictions,
+    SearchOptions,
+    result_names,
+)
+from nearkin_server.query.post_filter import Candidates, Exclusion, Fetch
+from nearkin_server.query.queries import check_volume, no_queries, vectors_of
+from nearkin_server.segment.system_columns import DISTANCE, SEQ
+from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams, weighted
 from nearkin_server.widening import WIDENING, widen
 
 Strategy = Literal["average", "best"]
@@ -30,18 +33,8 @@ _LEAST_DEPTH = 64
 _LISTED_AT_ONCE = 1 << 17
 # Measuring a row is about this much cheaper than listing it as a neighbour.
 _MEASURED_PER_LISTED = 16
-
-
-class Examples(NamedTuple):
-    """The positive or the negative examples of a call, as it gave them."""
-
-    ids: Column | None
-    matrix: Matrix | None
-    weights: Doubles
-
-    @property
-    def size(self) -> int:
-        return self.ids.size if self.ids else len(self.matrix.values) if self.matrix else 0
+# The column that keeps each candidate's boost while its distance is measured again.
+_BOOST = "\0boost"
 
 
 class RecommendPlan(NamedTuple):
@@ -51,6 +44,11 @@ class RecommendPlan(NamedTuple):
     strategy: Strategy
     #: The columns of the result, which may be more than the pipeline gives.
     names: list[str]
+
+    def under(
+        self, reader: Reader, where: Filter | None, boost: Expression | None
+    ) -> "RecommendPlan":
+        return self._replace(pipeline=self.pipeline.under(reader, where, boost))
 
 
 def prepare(reader: Reader, options: SearchOptions, strategy: Strategy) -> RecommendPlan:
@@ -68,91 +66,105 @@ def recommend(
     positive: Examples,
     negative: Examples,
     skip: bool,
-    exclusion: Exclusion | None,
+    restrictions: Restrictions,
 ) -> Neighbors:
-    """Examples that are ids are read from `origin`, or from here and then left out."""
+    """The rows for each user. Examples that are ids are read from `origin`, or from here and
+    then left out."""
     pipeline, strategy, names = plan
-    likes = _read_examples(reader, origin, positive, skip, "positive")
-    dislikes = _read_examples(reader, origin, negative, skip, "negative")
-    if likes is None and positive.ids and positive.ids.size:
-        raise NotFound("none of the positive examples is known")
+    users = 1 if positive.counts is None else len(positive.counts)
+    check_volume(users, pipeline.options.k, reader, pipeline.options.params)
+    likes = read_examples(reader, origin, positive, users, skip, "positive")
+    dislikes = read_examples(reader, origin, negative, users, skip, "negative")
+    if restrictions is not UNRESTRICTED:
+        restrictions.checked(pipeline.schema, users)
+    if not origin:
+        restrictions = _without_examples(restrictions, positive, negative)
+    #: Whether each user has a positive example that is known.
+    is_served = np.zeros(users, bool) if likes is None else likes.bounds[1:] > likes.bounds[:-1]
+    is_whole = bool(is_served.all())
+    if not is_whole:
+        _check_skipping(positive, int(is_served.argmin()), skip)
+        restrictions = restrictions.for_some(is_served)
     if likes is None:
+        found = pipeline.run(reader, no_queries(pipeline.schema), UNRESTRICTED)
+    elif strategy == "average":
+        found = pipeline.run(reader, averages(pipeline.schema, likes, dislikes), restrictions)
+    else:
+        parts = []
+        for place, user in enumerate(np.flatnonzero(is_served).tolist()):
+            own = likes.of_user(user), dislikes.of_user(user) if dislikes else None
+            parts.append(_best(pipeline, reader, *own, restrictions, place))
+        found = Neighbors.join(parts)
+    found = _with_columns(reader, found, names)
+    if is_whole:
+        return found
+    counts = np.zeros(users, np.int64)
+    counts[is_served] = found.counts
+    return found._replace(counts=counts)
+
+
+def _check_skipping(positive: Examples, user: int, skip: bool) -> None:
+    """Only in a batch that skips what is missing may a user lack a positive example."""
+    if positive.counts is None:
+        if positive.size:
+            raise NotFound("none of the positive examples is known")
         raise InvalidArgument("recommend needs at least one positive example")
-    exclusions = [exclusion.checked(pipeline.schema, 1)] if exclusion else []
-    ids = [side.ids for side in (positive, negative) if side.ids and side.ids.size]
-    if ids and not origin:
-        exclusions.append(Exclusion(concatenate(ids)))
-    if strategy == "average":
-        return pipeline.run(reader, _average(pipeline.schema, likes, dislikes), exclusions)
-    fetch = _nearest_to_any(pipeline, reader, likes, dislikes)
-    return _with_columns(reader, pipeline.select(reader, fetch, 1, exclusions), names)
+    if not skip:
+        raise InvalidArgument(
+            f"user {user} has no positive example; with missing='skip' such a user gets no rows"
+        )
 
 
-class _Weighted(NamedTuple):
-    queries: Queries
-    weights: Doubles
+def _without_examples(restrictions: Restrictions, *sides: Examples) -> Restrictions:
+    given = [(side.ids, side.counts) for side in sides if side.ids and side.ids.size]
+    if len(given) > 1 and all(counts is None for _, counts in given):
+        given = [(concatenate([ids for ids, _ in given]), None)]
+    return restrictions.excluding(*[Exclusion(*own) for own in given]) if given else restrictions
 
 
-def _read_examples(
-    reader: Reader, origin: Reader | None, examples: Examples, skip: bool, what: str
-) -> _Weighted | None:
-    ids, matrix, weights = examples
-    if ids and matrix:
-        raise InvalidArgument(f"the {what} examples must be ids or vectors, not both")
-    count = examples.size
-    limits.check(f"the number of {what} examples", count, limits.EXAMPLES)
-    if len(weights) not in (0, count):
-        raise InvalidArgument(f"there are {len(weights)} weights for {count} {what} examples")
-    if len(weights) and not ((weights >= 1e-100) & (weights <= 1e100)).all():
-        raise InvalidArgument(f"the {what} weights must be positive and finite")
-    if ids and count:
-        found, matrix = stored_vectors(origin or reader, ids, skip)
-        count, weights = len(matrix.values), weights[found] if len(weights) else weights
-    if not matrix or not count:
-        return None
-    queries = queries_of(reader.state.schema, matrix, what)
-    return _Weighted(queries, weights if len(weights) else np.ones(count))
-
-
-def _average(schema: Schema, likes: _Weighted, dislikes: _Weighted | None) -> Queries:
-    settings = schema.settings
-    metric = METRICS[settings.metric]
-
-    def mean(side: _Weighted) -> Floats:
-        shares = side.weights / side.weights.sum()
-        points = metric.points(side.queries.values, side.queries.lengths)
-        return np.asarray(np.einsum("i,ij->j", shares, points))
-
-    target = 2 * mean(likes) - mean(dislikes) if dislikes else mean(likes)
-    values = metric.queries_near(target[None], settings.query_format.dtype)
-    size = lengths(values)
-    if metric.ignores_length and size[0] < 1e-7:
-        raise InvalidArgument("the examples cancel out, and leave no direction to search in")
-    return Queries.of(values, size, settings.metric)
+def _best(
+    pipeline: Pipeline,
+    reader: Reader,
+    likes: Weighted | None,
+    dislikes: Weighted | None,
+    restrictions: Restrictions,
+    place: int,
+) -> Neighbors:
+    """The rows for the user who has this place among the restrictions."""
+    assert likes
+    exclusions, filters, shown = restrictions
+    if filters:
+        where = filters.filters[filters.picks[place]]
+        pipeline = pipeline.under(reader, where, pipeline.options.params.boost)
+    own = Restrictions([exclusion.for_one(place) for exclusion in exclusions], None, shown)
+    return pipeline.select(reader, _nearest_to_any(pipeline, reader, likes, dislikes), 1, own)
 
 
 def _nearest_to_any(
-    pipeline: Pipeline, reader: Reader, likes: _Weighted, dislikes: _Weighted | None
+    pipeline: Pipeline, reader: Reader, likes: Weighted, dislikes: Weighted | None
 ) -> Fetch:
     """Rows by their weighted distance to the nearest positive, unless a negative is nearer."""
     names, params = pipeline.working_names, pipeline.options.params
 
-    def fetch(_: Ints, width: int) -> tuple[Neighbors, bool]:
+    def fetch(_: Ints, width: int) -> Candidates:
         found, exhausted = _candidates_near_any(reader, likes, width, params)
         ids = found.columns[ID]
         # An index can miss a row near one positive and find it near another, so measure again.
-        distances = _distances_to_nearest(reader, likes, ids)
-        order = np.lexsort((found.columns[SEQ].values, distances))
+        scores = distances = _distances_to_nearest(reader, likes, ids)
+        if params.boost is not None:
+            scores = distances - found.columns.pop(_BOOST).values
+            found.columns[DISTANCE] = Column("float", distances)
+        order = np.lexsort((found.columns[SEQ].values, scores))
         if dislikes:
             order = order[(distances <= _distances_to_nearest(reader, dislikes, ids))[order]]
-        ranked = found._replace(distances=distances).take(np.array([len(order)]), order)
-        return _with_columns(reader, ranked, names), exhausted
+        ranked = found._replace(distances=scores).take(np.array([len(order)]), order)
+        return Candidates(_with_columns(reader, ranked, names), exhausted)
 
     return fetch
 
 
 def _candidates_near_any(
-    reader: Reader, likes: _Weighted, width: int, params: SearchParams
+    reader: Reader, likes: Weighted, width: int, params: SearchParams
 ) -> tuple[Neighbors, bool]:
     """Distinct rows that include the `width` nearest to any positive, and whether they are all.
 
@@ -160,7 +172,7 @@ def _candidates_near_any(
     does not grow with their number. One is searched more deeply only while its list ends among
     those best rows, since its next row might then belong there too.
     """
-    names, count = [ID, SEQ], likes.queries.size
+    count = likes.queries.size
     depth = min(width, max(WIDENING * width // count, _LEAST_DEPTH))
     best: list[Neighbors] = []
     #: The score at which each positive's list ends so far.
@@ -179,19 +191,37 @@ def _candidates_near_any(
         is_cheaper_to_measure_all |= is_many and rows <= _MEASURED_PER_LISTED * depth
         if is_cheaper_to_measure_all or not len(some):
             return some[:0]
-        found = reader.neighbours(likes.queries.take(some), depth, params, names)
-        scores = _weighted(found.table, likes.weights[some])
-        best[:] = [_best_rows([*best, found._replace(distances=scores.ravel())], width)]
+        some = some[likes.weights[some].argsort(kind="stable")]
+        found = _scored(reader, likes, some, depth, params)
+        best[:] = [_best_rows([*best, found], width)]
         is_last = depth == width or found.table.shape[1] < depth
-        ends[some] = np.inf if is_last else scores.max(axis=1)
+        ends[some] = np.inf if is_last else found.table.max(axis=1)
         return some[:0] if is_last else undecided(some)
 
     widen(attempt, np.arange(count), depth, _LISTED_AT_ONCE)
     if is_cheaper_to_measure_all:
         # One positive's whole list names every row, and the caller measures them all.
-        first = likes.queries.take(slice(1))
-        return reader.neighbours(first, max(int(rows), 1), params._replace(recall=1), names), True
+        exactly = params._replace(recall=1)
+        return _scored(reader, likes, np.array([0]), max(int(rows), 1), exactly), True
     return best[0], len(best[0].distances) < width
+
+
+def _scored(
+    reader: Reader, likes: Weighted, some: Ints, depth: int, params: SearchParams
+) -> Neighbors:
+    """The best rows of some positives, which are in the order of their weights, with scores."""
+    weights = likes.weights[some]
+    if params.boost is None:
+        found = reader.neighbours(likes.queries.take(some), depth, params, [ID, SEQ])
+        return found._replace(distances=weighted(found.table, weights[:, None]).ravel())
+    # A weight changes the balance of distance and boost, and so the order of the rows.
+    parts = []
+    for weight in np.unique(weights).tolist():
+        queries, own = likes.queries.take(some[weights == weight]), params._replace(weight=weight)
+        parts.append(found := reader.neighbours(queries, depth, own, [ID, SEQ, DISTANCE]))
+        boosts = weighted(found.columns.pop(DISTANCE).values, weight) - found.distances
+        found.columns[_BOOST] = Column("float", boosts)
+    return Neighbors.join(parts)
 
 
 def _best_rows(parts: list[Neighbors], count: int) -> Neighbors:
@@ -203,20 +233,15 @@ def _best_rows(parts: list[Neighbors], count: int) -> Neighbors:
     return found.take(np.array([len(firsts)]), order[firsts])
 
 
-def _weighted(distances: Doubles, weights: Doubles) -> Doubles:
-    """A heavier example draws rows nearer, whether distances are positive or negative."""
-    weights = weights[:, None]
-    return np.where(distances > 0, distances / weights, distances * weights)
-
-
-def _distances_to_nearest(reader: Reader, side: _Weighted, ids: Column) -> Doubles:
+def _distances_to_nearest(reader: Reader, side: Weighted, ids: Column) -> Doubles:
     """For each of these rows, its least weighted distance to an example."""
     dim = reader.state.schema.settings.dim
 
     def measure(chunk: slice) -> Doubles:
         pool = vectors_of(reader, ids.take(chunk))
         rows = np.tile(np.arange(pool.size), (side.queries.size, 1))
-        return np.asarray(_weighted(pool.distances(side.queries, rows), side.weights).min(axis=0))
+        distances = weighted(pool.distances(side.queries, rows), side.weights[:, None])
+        return np.asarray(distances.min(axis=0))
 
     if not ids.size:
         return np.empty(0)

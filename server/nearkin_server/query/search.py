@@ -4,24 +4,29 @@ import math
 
 import numpy as np
 
-from nearkin.core import limits
 from nearkin.core.columns import Column
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Mask
-from nearkin_server.query.pipeline import Pipeline, SearchOptions
-from nearkin_server.query.post_filter import Exclusion, OwnIds
-from nearkin_server.query.queries import check_volume, queries_of, stored_vectors
+from nearkin_server.query.pipeline import UNRESTRICTED, Pipeline, Restrictions, SearchOptions
+from nearkin_server.query.post_filter import OwnIds
+from nearkin_server.query.queries import (
+    check_vector_bytes,
+    check_volume,
+    queries_of,
+    stored_vectors,
+)
 from nearkin_server.shard.protocol import Neighbors, Reader
 from nearkin_server.space.metrics import METRICS
 
 
 def search(
-    pipeline: Pipeline, reader: Reader, matrix: Matrix, exclusion: Exclusion | None
+    pipeline: Pipeline, reader: Reader, matrix: Matrix, restrictions: Restrictions
 ) -> Neighbors:
     queries = queries_of(pipeline.schema, matrix)
-    exclusions = [exclusion.checked(pipeline.schema, queries.size)] if exclusion else ()
-    return pipeline.run(reader, queries, exclusions)
+    if restrictions is not UNRESTRICTED:
+        restrictions.checked(pipeline.schema, queries.size)
+    return pipeline.run(reader, queries, restrictions)
 
 
 def prepare_within(reader: Reader, options: SearchOptions) -> Pipeline:
@@ -33,10 +38,10 @@ def prepare_within(reader: Reader, options: SearchOptions) -> Pipeline:
 
 
 def within(
-    pipeline: Pipeline, reader: Reader, matrix: Matrix, exclusion: Exclusion | None
+    pipeline: Pipeline, reader: Reader, matrix: Matrix, restrictions: Restrictions
 ) -> tuple[Neighbors, Mask]:
     """The nearest rows in range, up to the limit, and whether each query has more."""
-    found = search(pipeline, reader, matrix, exclusion)
+    found = search(pipeline, reader, matrix, restrictions)
     truncated = found.counts == pipeline.options.k
     keep = np.ones(len(found.distances), bool)
     keep[found.counts.cumsum()[truncated] - 1] = False
@@ -49,19 +54,19 @@ def similar(
     origin: Reader | None,
     ids: Column,
     skip: bool,
-    exclusion: Exclusion | None,
+    restrictions: Restrictions,
 ) -> tuple[Neighbors, Mask]:
     """Search with the vectors that these ids have in `origin`, or here and without themselves.
 
     It also tells which of the ids were found.
     """
-    count, settings = ids.size, (origin or reader).state.schema.settings
-    size = count * settings.input_query_format.row_bytes
-    limits.check("the bytes of the ids' vectors", size, limits.REPLY_BYTES)
+    count = ids.size
+    check_vector_bytes(origin or reader, count)
     check_volume(count, pipeline.options.k, reader, pipeline.options.params)
     found, matrix = stored_vectors(origin or reader, ids, skip)
     queries = queries_of(pipeline.schema, matrix, "the source's vectors")
-    exclusions: list[Exclusion] = [] if origin else [OwnIds(ids.take(found) if skip else ids)]
-    if exclusion:
-        exclusions.append(exclusion.checked(pipeline.schema, count).for_some(found))
-    return pipeline.run(reader, queries, exclusions), found
+    if restrictions is not UNRESTRICTED:
+        restrictions = restrictions.checked(pipeline.schema, count).for_some(found)
+    if not origin:
+        restrictions = restrictions.excluding(OwnIds(ids.take(found) if skip else ids))
+    return pipeline.run(reader, queries, restrictions), found

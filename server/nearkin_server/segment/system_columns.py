@@ -12,6 +12,8 @@ SEQ = "\0stamp"
 CREATED_SEQ = "\0born"
 #: A hash of that, which orders the rows at random.
 SAMPLE_KEY = "\0lot"
+#: Not stored: the distances of the rows that a boosted search has ranked by their scores.
+DISTANCE = "\0distance"
 #: The low bits of a sequence number, which hold the row's place in its write.
 PLACE_BITS = 22
 #: No sequence number or sample key is above this.

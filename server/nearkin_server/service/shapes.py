@@ -4,14 +4,19 @@ A service sends the same request all day, with other queries. A request is there
 inputs, which are the queries, ids, examples and excluded ids, and its shape, which is all the rest.
 The shape's options are parsed once, and checked and planned once for each snapshot. Names are
 resolved on every call, and a plan is kept by the snapshot that it was made from, so no plan can
-outlive a write, a drop or the move of an alias.
+outlive a write, a drop, a change of schema or the move of an alias.
+
+The values in a filter or a boost often differ on every call. Shapes that differ only in those have
+one form. They share its timing, so that a new tenant runs on the event loop at once, and a search
+among them starts from the plan of the plain shape, which has no filter or boost.
 """
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from nearkin.core.wire.expressions import VALUE_FIELDS, clear_fields
 from nearkin_server.collection.collection import Collection
 from nearkin_server.collection.engine import Engine
 from nearkin_server.lazy import Slot
@@ -19,6 +24,7 @@ from nearkin_server.service.placement import Timing
 from nearkin_server.shard.protocol import Reader
 
 _SHAPES_KEPT = 512
+_EXPRESSIONS = ("where", "boost")
 # Longer options, such as a filter with very many values, are prepared for each call.
 _LONGEST_KEPT = 64 << 10
 
@@ -62,6 +68,8 @@ class Shape(ABC, Generic[I, Plan]):
     def __init__(self, request: Any, is_kept: bool) -> None:
         self.request = request
         self.timing = Timing()
+        #: The same request without its filter and boost, if it has either and is kept.
+        self.plain: Self | None = None
         self._is_kept = is_kept
         self._names = [request.collection]
         if source := getattr(request, "source", None):
@@ -102,7 +110,8 @@ class Shape(ABC, Generic[I, Plan]):
         reader = own.reader(self.is_pinned)
         origin = None if source is own else source.reader()
         # The move of an alias can change whether there is an origin, and leave the reader as it is.
-        plan = reader.prepared((self, origin is None)) if self._is_kept else Slot()
+        key = self, origin is None
+        plan = reader.prepared(key, self.plain is not None) if self._is_kept else Slot()
         return Target(own, reader, origin, plan)
 
     def answer(self, target: Target, calls: Sequence[I]) -> list[Any]:
@@ -111,9 +120,44 @@ class Shape(ABC, Generic[I, Plan]):
             slot.value = self.prepare(target)
         return self.respond(slot.value, target, calls)
 
+    def plain_plan(self, target: Target, prepare: Callable[[Target], Plan]) -> Plan:
+        """The plan of the plain shape, which `prepare` makes if the reader lacks it."""
+        if self.plain is None:
+            return prepare(target)
+        slot = target.reader.prepared((self.plain, target.origin is None))
+        if slot.value is None:
+            slot.value = self.plain.prepare(target)
+        plan: Plan = slot.value
+        return plan
+
 
 @functools.lru_cache(_SHAPES_KEPT)
 def _kept_shape(handler: Any, request_type: Any, options: bytes) -> Shape[Any, Any]:
     # It is parsed anew, since a message keeps the memory of fields that were cleared.
-    shape: Shape[Any, Any] = handler(request_type.FromString(options), is_kept=True)
+    request = request_type.FromString(options)
+    if not (names := _expressions_of(request)):
+        return _kept_form(handler, request_type, options)
+    blank = request_type.FromString(options)
+    for name in names:
+        clear_fields(getattr(blank, name), VALUE_FIELDS)
+    form = _kept_form(handler, request_type, blank.SerializeToString())
+    shape: Shape[Any, Any] = handler(request, is_kept=True)
+    shape.timing, shape.plain = form.timing, form.plain
     return shape
+
+
+@functools.lru_cache(_SHAPES_KEPT)
+def _kept_form(handler: Any, request_type: Any, options: bytes) -> Shape[Any, Any]:
+    """The shape of options that have no values in a filter or a boost. There are few of these,
+    so a stream of new values pushes none of them out."""
+    form: Shape[Any, Any] = handler(request_type.FromString(options), is_kept=True)
+    if names := _expressions_of(form.request):
+        plain = request_type.FromString(options)
+        for name in names:
+            plain.ClearField(name)
+        form.plain = _kept_form(handler, request_type, plain.SerializeToString())
+    return form
+
+
+def _expressions_of(request: Any) -> list[str]:
+    return [name for name in _EXPRESSIONS if hasattr(request, name) and request.HasField(name)]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin.core import limits
 from nearkin.core.columns import Column, join_columns
-from nearkin.core.expressions import Filter
+from nearkin.core.expressions import Expression, Filter
 from nearkin.core.schema import Batch
 from nearkin.errors import NotFound, Unavailable
 from nearkin_server.arrays import Doubles, Ints, Mask
@@ -33,6 +33,17 @@ class SearchParams(NamedTuple):
     call: QuerySource = "search"
     #: How many of the rows found the caller expects to drop.
     dropped: int = 0
+    #: A search then ranks by distance minus this, and gives those scores as its distances.
+    boost: Expression | None = None
+    #: With a boost: the weight of the example that made the queries; see `weighted`.
+    weight: float = 1
+
+
+def weighted(distances: Doubles, weights: Doubles | float) -> Doubles:
+    """A heavier example draws rows nearer, whether distances are positive or negative."""
+    if isinstance(weights, float | int) and weights == 1:
+        return distances
+    return np.where(distances > 0, distances / weights, distances * weights)
 
 
 class Neighbors(NamedTuple):
@@ -93,9 +104,13 @@ class Reader(Protocol):
         """Equal for readers on which a read costs about the same, and finds the same caches."""
         return None
 
-    def prepared(self, key: Hashable) -> Slot:
+    def prepared(self, key: Hashable, has_values: bool = False) -> Slot:
         """A place for what has been prepared from this reader. Only this reader can give it back,
-        so it is never out of date. A reader that lasts for one call keeps nothing."""
+        so it is never out of date. A reader that lasts for one call keeps nothing.
+
+        A key that `has_values` of a filter or a boost may never come again, so it can push out
+        only others like it.
+        """
         return Slot()
 
     def prepare_search(self, params: SearchParams, names: Sequence[str]) -> Nearest:

@@ -9,7 +9,7 @@ import numpy as np
 from nearkin.core.columns import Column, concatenate, nulls
 from nearkin.core.schema import Schema
 from nearkin_server import workers
-from nearkin_server.arrays import Doubles, Ints
+from nearkin_server.arrays import Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal
 from nearkin_server.index.top_k import Found, merge_sources
@@ -152,7 +152,8 @@ class SegmentSearch:
         if len(parts) == 1:
             places, distances = Places(numbers[0], parts[0].rows.ravel()), parts[0].distances
         elif parts:
-            places, distances = self._merge(numbers, parts, k)
+            places, best = self._merge(numbers, parts, k)
+            distances = np.concatenate([part.distances for part in parts], axis=None).take(best)
         else:
             plans.add("exact")
             places, distances = Places(0, np.empty(0, np.int64)), np.empty((count, 0))
@@ -160,7 +161,8 @@ class SegmentSearch:
         counts.fill(distances.shape[1])
         return Neighbors(counts, distances.ravel(), self._columns.read_if_room(places, True), plans)
 
-    def _merge(self, numbers: list[int], parts: list[Found], k: int) -> tuple[Places, Doubles]:
+    def _merge(self, numbers: list[int], parts: list[Found], k: int) -> tuple[Places, Ints]:
+        """The k nearest of the segments' rows, and their positions among all of those."""
         seqs = [
             self._segments[number].data.seqs.take(part.rows)
             for number, part in zip(numbers, parts, strict=True)
@@ -170,7 +172,7 @@ class SegmentSearch:
         flat = best.ravel()
         segments = np.array(numbers).repeat([part.size for part in rows])
         places = Places(segments.take(flat), np.concatenate(rows, axis=None).take(flat))
-        return places, np.concatenate(distances, axis=None).take(best)
+        return places, best
 
 
 def _is_quicker_to_scan(segment: Segment, first: Found, k: int) -> bool:

@@ -15,8 +15,10 @@ from nearkin_server.index.searcher import Goal
 from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import digest, sorted_distinct
 from nearkin_server.segment.filters import compile_filter
+from nearkin_server.segment.filters.boosts import compile_boost
 from nearkin_server.segment.segment import Segment
-from nearkin_server.segment.system_columns import LAST
+from nearkin_server.segment.system_columns import DISTANCE, LAST
+from nearkin_server.shard.boosting import BoostedSearch
 from nearkin_server.shard.protocol import Classes, Nearest, Neighbors, SearchParams
 from nearkin_server.shard.reading import ColumnReader, Places, SegmentSearch
 from nearkin_server.space.vectors import Queries
@@ -51,12 +53,16 @@ class Snapshot:
     def is_empty(self) -> bool:
         return not any(segment.live.count for segment in self.segments)
 
-    def prepared(self, key: Hashable) -> Slot:
-        return self._plans(key)
+    def prepared(self, key: Hashable, has_values: bool = False) -> Slot:
+        return self._plans_with_values(key) if has_values else self._plans(key)
 
     @cached_property
     def _plans(self) -> Callable[[Hashable], Slot]:
         # A plan must not refer to its snapshot, or replaced segments would outlive their readers.
+        return slots(_PLANS_KEPT)
+
+    @cached_property
+    def _plans_with_values(self) -> Callable[[Hashable], Slot]:
         return slots(_PLANS_KEPT)
 
     def prepare_search(self, params: SearchParams, names: Sequence[str]) -> Nearest:
@@ -64,8 +70,15 @@ class Snapshot:
         # An index may outlast the change to "flat" by a while.
         recall = 1 if schema.settings.index == "flat" else params.recall or schema.settings.recall
         goal = Goal(recall, params.call)
-        columns = ColumnReader(schema, self.segments, names)
-        return SegmentSearch(self.segments, self._allowed(params), goal, columns).nearest
+        columns = self._plans(("columns", *names))
+        if columns.value is None:
+            stored = [name for name in names if name != DISTANCE]
+            columns.value = ColumnReader(schema, self.segments, stored)
+        parts = self.segments, self._allowed(params), goal, columns.value
+        if params.boost is None:
+            return SegmentSearch(*parts).nearest
+        boost = None if self.is_empty else compile_boost(params.boost, schema)
+        return BoostedSearch(*parts, boost, params.weight).nearest
 
     def neighbours(
         self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]

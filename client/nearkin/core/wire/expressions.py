@@ -1,7 +1,10 @@
 """Filters and boosts, which are checked against their limits as they are read."""
 
 import math
+from collections.abc import Container
 from typing import Any
+
+from google.protobuf.message import Message
 
 from nearkin.core import limits
 from nearkin.core.columns import Column, check_cells
@@ -26,6 +29,10 @@ from nearkin.v1 import filter_pb2
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ANY_NUMBER_OF_VALUES = ("in", "contains_any", "contains_all")
+#: The fields that hold a tree's values, as against its form.
+VALUE_FIELDS = frozenset(
+    ["values", "constant", "origin", "half_life", "from_latitude", "from_longitude"]
+)
 
 
 def write_filter(message: filter_pb2.Filter, where: Filter | None, depth: int = 1) -> None:
@@ -96,6 +103,16 @@ def _write_field(message: Any, name: str, path: Path) -> None:
     except (TypeError, ValueError):
         shown = limits.quoted(Field(name, path))
         raise InvalidArgument(f"{shown} is not the name of a field, or a path into one") from None
+
+
+def clear_fields(message: Message, names: Container[str]) -> None:
+    """Clear the fields that have these names, at any depth of a tree."""
+    for field, value in message.ListFields():
+        if field.name in names:
+            message.ClearField(field.name)
+        elif field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                clear_fields(inner, names)
 
 
 def read_filter(message: filter_pb2.Filter) -> Filter:

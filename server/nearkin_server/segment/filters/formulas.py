@@ -296,7 +296,7 @@ def _extremes(column: StoredColumn, path: Path) -> Bounds:
         return float(low), float(np.fmax.reduce(numbers, initial=-math.inf))
 
     low, high = math.inf, -math.inf
-    for layer in column.layers:
+    for layer in [layer for layer in column.layers if layer.type != "null"]:
         least, most = derived(layer, ("extremes", path), functools.partial(find, layer))
         low, high = min(low, least), max(high, most)
     return Bounds(low, high) if low <= high else Bounds(0, 0)
