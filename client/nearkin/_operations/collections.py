@@ -142,6 +142,7 @@ def info(self: Handle) -> Operation[CollectionInfo]:
         requested_index=settings.index,
         rows=state.rows,
         columns=dict(schema.types),
+        fields_declared=schema.is_declared,
         feature_names=schema.feature_names,
         index=state.index,
         index_reason=state.index_reason,

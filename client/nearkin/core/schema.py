@@ -1,6 +1,7 @@
 """What a collection is: its settings, and the schema that writes add to."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -19,6 +20,7 @@ from nearkin.core.columns import (
     check_cells,
     check_ids,
     join_columns,
+    leaves_type_open,
     wider_type,
 )
 from nearkin.core.vectors import (
@@ -163,6 +165,7 @@ class Schema:
     is_declared: bool = False
     #: The fields whose values have all come one row at a time. There ``["sale"]`` was read as a
     #: column of one text, though it may have been meant as a list, so they can still become lists.
+    #: A field that has had only empty lists is among them.
     tentative: frozenset[str] = frozenset()
 
     @property
@@ -217,9 +220,9 @@ class Schema:
             stored, types[name] = types.get(name, "null"), column.type
             if name == LABEL:
                 check_label_type(column.type)
-            elif stored == "null" and column.size == 1 and column.type in ("string", "int"):
+            elif stored == "null" and leaves_type_open(column):
                 tentative |= {name} - {ID}
-            elif name in tentative and (stored != column.type or len(column.filled) > 1):
+            elif name in tentative and (stored != column.type or not leaves_type_open(column)):
                 tentative -= {name}
         names = self.feature_names or (batch.matrix.names if batch.matrix else ())
         for name in () if self.feature_names else names:
@@ -248,5 +251,7 @@ class Schema:
             return cast_column(column, stored, what)
         except InvalidArgument:
             if self.may_widen(name, column.type):
-                return column
+                wider = wider_type(stored, column.type, name in self.tentative)
+                with suppress(InvalidArgument):  # The first error says more.
+                    return cast_column(column, wider or stored, what)
             raise

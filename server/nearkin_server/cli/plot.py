@@ -102,6 +102,8 @@ def _sample(
 def _on_a_plane(
     vectors: NDArray[Any], info: nearkin.CollectionInfo
 ) -> tuple[NDArray[Any], list[str]]:
+    if info.metric == "hamming":
+        vectors = np.unpackbits(vectors.astype(np.uint8), axis=1, count=info.dim).astype(float)
     points = info.scale.apply(vectors) if info.scale else vectors
     if METRICS[info.metric].ignores_length:
         points = points / np.linalg.norm(points, axis=1, keepdims=True)

@@ -10,8 +10,7 @@ from nearkin.core.limits import quoted
 from nearkin.core.schema import Schema
 from nearkin.errors import FailedPrecondition, InvalidArgument
 from nearkin_server.predict.scoring import SCORINGS, Scoring
-from nearkin_server.predict.votes import PLAIN_VOTES, Vote
-from nearkin_server.predict.votes import Task as Task
+from nearkin_server.predict.votes import PLAIN_VOTES, Task, Vote
 from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
 from nearkin_server.storage.entries import CollectionState, DefaultVote

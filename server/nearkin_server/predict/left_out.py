@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.vectors import Floats
+from nearkin.core.vectors import Floats, widened
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.widening import WIDENING, widen
 
@@ -69,7 +69,7 @@ def leave_out(search: Callable[[Ints, int], Candidates], vectors: Floats, k: int
 
 def fingerprints(vectors: Floats) -> NDArray[np.uint64]:
     """A hash of each row."""
-    words = (vectors + 0).view(np.uint32)  # adding 0 turns -0.0 into 0.0
+    words = (widened(vectors) + 0).view(np.uint32)  # adding 0 turns -0.0 into 0.0
     words ^= words >> 16  # round numbers differ only in their high bits
     keys = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
     return np.asarray(np.einsum("ij,j->i", words, keys | np.uint64(1), dtype=np.uint64))

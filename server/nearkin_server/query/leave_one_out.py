@@ -93,7 +93,7 @@ def _copies(reader: Reader, queries: Queries, found: Neighbors) -> Mask:
     for start in range(0, ids.size, step):
         matrix = reader.get(ids.take(slice(start, start + step)), [], vectors=True)[1].matrix
         assert matrix
-        hashes.append(fingerprints(schema.points(matrix, "vectors").values))
+        hashes.append(fingerprints(schema.queries(matrix, "vectors").values))
     own = fingerprints(queries.values)[copies.nonzero()[0]]
     copies[copies] = np.concatenate(hashes)[places] == own
     return copies

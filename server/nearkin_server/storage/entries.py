@@ -175,8 +175,7 @@ class Entry(NamedTuple):
                 name: pa.array(own, arrow.ARROW_TYPES[type]) for name, (type, own) in cells.items()
             }
             if raw:
-                settings = state.schema.settings
-                matrix = Matrix(np.frombuffer(raw, settings.precision).reshape(-1, settings.dim))
+                matrix = Matrix(state.schema.settings.row_format.view(raw))
         else:
             arrays, note = arrow.deserialise(data)
             action, fields = json.loads(note)
