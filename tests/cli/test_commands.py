@@ -89,7 +89,7 @@ def test_where_becomes_a_filter(local, text, ids):
 
 @pytest.mark.parametrize(
     "text",
-    ["open('ran', 'w') == 1", "price = 1", "a == b", "1 < 2", "a + 1 > 2", "not " * 9000 + "a"],
+    ["open('ran', 'w') == 1", "price = 1", "a == b", "1 < 2", "a ** 2 > 2", "not " * 9000 + "a"],
 )
 def test_where_is_never_run(run, text):
     with pytest.raises(InvalidArgument, match="--where"):

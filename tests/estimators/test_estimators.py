@@ -6,12 +6,18 @@ import numpy as np
 import pytest
 from scipy import sparse
 from sklearn import datasets, neighbors
+from sklearn.cluster import DBSCAN
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from nearkin.sklearn import KNeighborsClassifier, KNeighborsRegressor
+from nearkin.sklearn import (
+    KNeighborsClassifier,
+    KNeighborsRegressor,
+    KNeighborsTransformer,
+    NearestNeighbors,
+)
 from tests import support
 
 PAIRS = [
@@ -27,7 +33,9 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("kind", [KNeighborsClassifier, KNeighborsRegressor])
+@pytest.mark.parametrize(
+    "kind", [KNeighborsClassifier, KNeighborsRegressor, KNeighborsTransformer, NearestNeighbors]
+)
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 def test_scikit_learns_own_checks(kind):
     check_estimator(kind())
@@ -56,6 +64,36 @@ def test_sparse_rows_and_zero_vectors(rng):
     for fitted, queries in ((sparse.csr_array(rows), rows), (rows, with_zero), (with_zero, rows)):
         own, peer = (kind(metric="cosine").fit(fitted, labels) for kind in PAIRS[0])
         assert np.allclose(own.kneighbors(queries)[0], peer.kneighbors(queries)[0])
+
+
+def test_a_graph_of_neighbours_feeds_a_pipeline():
+    rows = datasets.make_blobs(200, 6, centers=3, random_state=0)[0]
+    graph = KNeighborsTransformer(n_neighbors=199)
+    found = make_pipeline(graph, DBSCAN(2.5, metric="precomputed")).fit_predict(rows)
+    assert np.array_equal(found, DBSCAN(2.5).fit_predict(rows))
+    assert found.max() == 2
+
+
+def test_a_search_by_radius_follows_each_fit():
+    rows = datasets.load_iris(as_frame=True).data
+    own, peer = NearestNeighbors(radius=0.55), neighbors.NearestNeighbors(radius=0.55)
+    for some in (rows, rows[60:]):
+        graphs = [model.fit(some).radius_neighbors_graph(rows).toarray() for model in (own, peer)]
+        assert np.array_equal(*graphs)
+
+
+def test_queries_keep_their_precision():
+    model = NearestNeighbors(n_neighbors=1).fit(np.float32([[1], [1 + 2**-22]]))
+    distances, rows = model.kneighbors([[1 + 2**-23 + 2**-40]])
+    assert (distances.item(), rows.item()) == (2**-23 - 2**-40, 1)
+
+
+def test_results_have_scikit_learns_precision(rng):
+    rows = rng.normal(size=(20, 3)).astype(np.float32)
+    for metric in ("cosine", "euclidean"):
+        models = [kind(metric=metric).fit(rows, rows[:, 0]) for kind in PAIRS[1]]
+        own, peer = ((m.predict(rows).dtype, m.kneighbors(rows)[0].dtype) for m in models)
+        assert own == peer
 
 
 @pytest.mark.parametrize("k", [0, 2.5, 9])
@@ -92,6 +130,8 @@ def test_an_approximate_model_meets_its_recall_and_pickles(rng):
     model = KNeighborsClassifier(10, recall=0.9).fit(rows, labels)
     found = model.kneighbors(queries, return_distance=False)
     assert 0.89 <= support.recall(found, support.distances(queries, rows)) < 1
+    finer = model.kneighbors(queries.astype(float) + 1e-9, return_distance=False)
+    assert support.recall(finer, support.distances(queries, rows)) >= 0.89
     saved = pickle.dumps(model)
     assert len(saved) < 1.5 * rows.nbytes
     assert np.array_equal(pickle.loads(saved).kneighbors(queries)[1], found)

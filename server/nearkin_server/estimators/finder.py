@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,21 @@ class Finder:
             choice = _build_on_new_thread(vectors, settings)
         self._adopt(vectors, choice, recall)
 
+    @property
+    def rows(self) -> Floats:
+        return self._searcher.vectors.values
+
+    @property
+    def zero(self) -> float:
+        """The distance up to which two rows count as copies."""
+        return self._searcher.vectors.metric.zero
+
     def kneighbors(self, queries: Floats, k: int) -> tuple[Doubles, Ints]:
         vectors = self._searcher.vectors
-        values = np.ascontiguousarray(queries, vectors.values.dtype)
+        with np.errstate(over="ignore"):
+            values = np.ascontiguousarray(queries, vectors.values.dtype)
+        if values.itemsize < queries.itemsize and not np.array_equal(values, queries):
+            return self._in_float64.kneighbors(queries, k)
         sizes = checked_lengths(values, "l2", "X")
         # To scikit-learn, a zero vector is at cosine distance 1 from everything.
         real = sizes > 0 if vectors.metric.ignores_length and not sizes.all() else slice(None)
@@ -56,6 +69,14 @@ class Finder:
             CalibratedIndex.from_arrays(own, IndexTransform(vectors), rest) for own, rest in parts
         ]
         self._adopt(vectors, Choice(kind, "", indexes), recall)
+
+    @cached_property
+    def _in_float64(self) -> "Finder":
+        """The same rows and index, for the queries that float32 would round."""
+        rows, *rest = self.__getstate__()
+        wide = Finder.__new__(Finder)
+        wide.__setstate__((rows.astype(np.float64), *rest))
+        return wide
 
     def _adopt(self, vectors: Vectors, choice: Choice, recall: float) -> None:
         self._kind, self._goal = choice.kind, Goal(recall)
