@@ -78,6 +78,16 @@ def test_part_of_a_result_is_the_result_of_that_part(shop, index):
         assert list(whole[index].neighbors) == list(whole.neighbors[index])
 
 
+def test_scores_and_vectors_go_with_their_neighbours(shop):
+    hits = shop.search([[0, 0], [3, 0]], k=2, vectors=True, boost=5 * (nearkin.col("big") == 3))
+    assert hits.vectors.tolist() == [[[3, 0], [0, 0]], [[3, 0], [1, 0]]]
+    assert [(own.score, own.vector.tolist()) for own in hits[0]] == [(-2, [3, 0]), (0, [0, 0])]
+    assert hits[1:].to_arrow().select(["score", "vector"]).to_pydict() == {
+        "score": [-5, 2],
+        "vector": [[3, 0], [1, 0]],
+    }
+
+
 def test_bad_indexes(shop):
     for result in (shop.get(["a"]), shop.search([0, 0]), shop.classify([0, 0], k=1)):
         with pytest.raises(IndexError):

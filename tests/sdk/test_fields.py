@@ -96,6 +96,17 @@ def test_a_list_of_one_for_a_single_id_leaves_the_type_open(create):
         shop.update([1], metadata={"tags": ["a", "b"]})
 
 
+@pytest.mark.parametrize(("items", "type"), [([1], "int_list"), ([{"a": 1}], "json")])
+def test_empty_lists_leave_the_type_open(create, items, type):
+    shop = create(1)
+    shop.add([[0], [1]], metadata={"open": [[], None], "text": [[], ["a"]]})
+    shop.update([1], metadata={"open": [items]})
+    assert shop.get([0, 1]).metadata["open"].tolist() == [[], items]
+    assert shop.info().columns["open"] == type
+    with pytest.raises(InvalidArgument, match="holds list values"):
+        shop.update([1], metadata={"text": [items]})
+
+
 def test_a_lone_value_goes_to_every_row(create):
     shop = create(1)
     lone = {"on": True, "at": NOON, "attrs": {"a": 1}, "note": "new"}
@@ -153,6 +164,8 @@ def test_reading_some_fields(create):
     assert rows.to_pandas().equals(table[["id"]].assign(label=7, price=table["price"]))
     with pytest.raises(FailedPrecondition, match="vectors=False"):
         _ = rows.vectors
+    pages = list(shop.scan(col("price") < 5, fields="title", vectors=False, page_size=6))
+    assert [page.to_arrow().shape for page in pages] == [(6, 3), (4, 3)]
     bare = shop.get([3], fields=[])
     assert (bare.metadata, bare.vectors.tolist()) == ({}, [[1, 1]])
     with pytest.raises(InvalidArgument, match="no field is named 'cost'"):
