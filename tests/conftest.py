@@ -10,6 +10,7 @@ from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.storage.sqlite import Sqlite
 from tests.cluster import rig
 from tests.support import Awaiting
+from tests.workers.connections import in_rotation
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -23,14 +24,16 @@ def rng():
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("server"), "--http-port", "0") as process:
+def server(tmp_path_factory, pytestconfig):
+    flags = "--http-port", "0", "--workers", str(pytestconfig.option.workers)
+    with ServerProcess(tmp_path_factory.mktemp("server"), *flags) as process:
         yield process
 
 
 @pytest.fixture(scope="session")
-def native_server(tmp_path_factory):
-    with ServerProcess(tmp_path_factory.mktemp("native"), "--native") as process:
+def native_server(tmp_path_factory, pytestconfig):
+    flags = "--native", "--workers", str(pytestconfig.option.workers)
+    with ServerProcess(tmp_path_factory.mktemp("native"), *flags) as process:
         yield process
 
 
@@ -42,6 +45,9 @@ def any_server(request):
 def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="Use a cluster; see `make test-cluster`."
+    )
+    parser.addoption(
+        "--workers", type=int, default=1, help="For the shared servers, or each node of a cluster."
     )
 
 
@@ -71,9 +77,9 @@ def postgres():
 
 
 @pytest.fixture(scope="session")
-def cluster(postgres, tmp_path_factory):
+def cluster(postgres, tmp_path_factory, pytestconfig):
     with rig.running(postgres, tmp_path_factory.mktemp("store"), hosts=4) as running:
-        running.up(3)
+        running.up(3, "--workers", pytestconfig.option.workers)
         yield running
 
 
@@ -99,12 +105,13 @@ def db(request):
     elif request.param == "async":
         client = Awaiting.connect(request.getfixturevalue("server").address)
     elif request.param == "http":
-        client = nearkin.Client(request.getfixturevalue("server").url)
+        server = request.getfixturevalue("server")
+        client = in_rotation(server, server.url)
     elif request.param == "async-http":
         client = Awaiting.connect(request.getfixturevalue("server").url)
     else:
-        name = "native_server" if request.param == "native" else "server"
-        client = nearkin.Client(request.getfixturevalue(name).address)
+        server = request.getfixturevalue("native_server" if request.param == "native" else "server")
+        client = in_rotation(server, server.address)
     yield client
     client.close()
 

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 class _Formatter(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
-        self._as_json = as_json
+        self.as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         message, fields = record.getMessage(), dict(getattr(record, "fields", {}))
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
-        if self._as_json:
+        if self.as_json:
             return json.dumps(
                 {"time": time, "level": record.levelname, "message": message} | fields
             )
@@ -23,6 +23,11 @@ class _Formatter(logging.Formatter):
         message = message if message.isprintable() else json.dumps(message)
         pairs = (f"{name}={json.dumps(value)}" for name, value in fields.items())
         return " ".join([time, record.levelname, message, *pairs])
+
+
+def is_json() -> bool:
+    formatters = [handler.formatter for handler in logging.getLogger().handlers]
+    return any(isinstance(own, _Formatter) and own.as_json for own in formatters)
 
 
 def configure(as_json: bool) -> None:

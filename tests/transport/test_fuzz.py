@@ -83,7 +83,7 @@ def mutate(rng, message):
 
 
 def malformed(rng):
-    name = rng.choice([name for name in METHODS if name != "ListCollections"])
+    name = rng.choice([name for name, own in METHODS.items() if own.request.DESCRIPTOR.fields])
     request = json_format.ParseDict(rng.choice(SOUND.get(name, [{}])), METHODS[name].request())
     if hasattr(request, "collection"):
         request.collection = rng.choice(METRICS)

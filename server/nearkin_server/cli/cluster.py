@@ -32,6 +32,9 @@ def up(
     cpus: Annotated[float, typer.Option(min=0.01, help="What each reserves from Ray.")] = 1,
     port: serve.Port = 7464,
     http_port: serve.HttpPort = None,
+    workers: Annotated[
+        int, typer.Option(min=1, max=serve.MOST_WORKERS, help="Processes on each node.")
+    ] = 1,
     cache: Annotated[Path | None, typer.Option(help="A local directory on each host.")] = None,
     memory: serve.Memory = None,
     api_key: serve.ApiKeys = None,
@@ -58,6 +61,7 @@ def up(
     listener = Listener(
         port=port,
         http_port=http_port,
+        workers=workers,
         tls_cert=cert,
         tls_key=key,
         tls_client_ca=client_ca,

@@ -27,7 +27,8 @@ class ServerProcess:
         command: Sequence[str] = COMMAND,
         env: Mapping[str, str] | None = None,
     ) -> None:
-        arguments = [*command, "serve", "--data", str(data), "--port", str(port), *flags]
+        arguments = [*command, "serve", "--data", str(data), "--port", str(port)]
+        arguments += ["--workers", "1", *flags]  # Of two equal flags, the later one counts.
         self.process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, env=env)
         #: What it has logged.
         self.lines: list[str] = []

@@ -2,10 +2,13 @@
 
 import re
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+
+MOST_WORKERS = 256
 
 
 def _access(help: str, *names: str) -> Any:
@@ -56,6 +59,15 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Port = 7464,
     http_port: HttpPort = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MOST_WORKERS,
+            help="Processes that answer reads.",
+            show_default="the cores less one, and at most one for each GiB of --memory",
+        ),
+    ] = None,
     memory: Memory = None,
     native: Annotated[
         bool, typer.Option("--native", help="Serve with pygrpc-native: faster unary calls.")
@@ -80,14 +92,19 @@ def serve(
     from nearkin_server.memory import MemoryBudget
     from nearkin_server.service.access import Listener
     from nearkin_server.service.monitoring import Monitor
+    from nearkin_server.transport.processes.pool import serving_with_workers
+    from nearkin_server.transport.processes.setup import default_workers, follow_directory
     from nearkin_server.transport.server import serve_until_signalled
+    from nearkin_server.workers import cores
 
     logs.configure(log_format == "json")
+    path, budget = data.resolve(), MemoryBudget(memory)
     listener = Listener(
         host=host,
         port=port,
         http_port=http_port,
         native=native,
+        workers=workers or default_workers(cores(), budget.limit),
         tls_cert=tls_cert,
         tls_key=tls_key,
         tls_client_ca=tls_client_ca,
@@ -97,11 +114,12 @@ def serve(
         allow_no_tls=allow_no_tls,
     )
     listener.check()
-    monitor, fields = Monitor(slow_seconds), {}
+    monitor, fields = Monitor(slow_seconds), {"workers": listener.workers}
     with ExitStack() as stack:
         if metrics_port is not None:  # first, so that a long start is seen to be alive
             fields["metrics_port"] = stack.enter_context(
                 monitor.serving(metrics_host, metrics_port)
             )
-        engine = stack.enter_context(closing(LocalEngine(data.resolve(), MemoryBudget(memory))))
-        uvloop.run(serve_until_signalled(engine, listener, monitor, fields))
+        engine = stack.enter_context(closing(LocalEngine(path, budget)))
+        server = serving_with_workers(engine, listener, monitor, partial(follow_directory, path))
+        uvloop.run(serve_until_signalled(server, fields))

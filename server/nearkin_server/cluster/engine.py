@@ -20,6 +20,7 @@ from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.naming import NewCollection
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.shard.optimizer.scheduler import Scheduler
+from nearkin_server.shard.reader import ShardKey, ShardReader
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Database, Execute
 from nearkin_server.storage.log import Log, latest_states
@@ -37,8 +38,15 @@ class ClusterEngine(Engine):
     """
 
     def __init__(
-        self, database: Database, store: Store, cache: Path, members: Members, memory: MemoryBudget
+        self,
+        database: Database,
+        store: Store,
+        cache: Path,
+        members: Members,
+        memory: MemoryBudget,
+        is_worker: bool = False,
     ) -> None:
+        """`is_worker` says that it serves reads beside the node's first process."""
         super().__init__(Catalogue(database, is_shared=True), memory)
         self._database, self._store, self._cache, self._members = database, store, cache, members
         self._scheduler = Scheduler(memory)
@@ -47,8 +55,10 @@ class ClusterEngine(Engine):
         self._replicas: dict[tuple[str, int], Replica] = {}
         self._opening: dict[tuple[str, int], threading.Lock] = {}
         self._errors: dict[object, str] = {}
+        self._is_worker = is_worker
+        self._following = threading.Lock()
         self._closed = threading.Event()
-        self._catch_up()  # a node serves only once it has its shards
+        self.follow()  # a node serves only once it has its shards
         self._follower = threading.Thread(target=self._keep_up, name="nearkin-follow", daemon=True)
         self._follower.start()
 
@@ -84,9 +94,17 @@ class ClusterEngine(Engine):
                     SharedFiles(self._cache / folder, self._store, folder),
                     shard,
                     self._scheduler,
-                    lambda: members.living(holders)[:1] == [members.own],
+                    lambda: not self._is_worker and members.living(holders)[:1] == [members.own],
+                    self._is_worker,
                 )
             return self._replicas[uid, shard]
+
+    def shards(self) -> dict[ShardKey, ShardReader]:
+        return {key: replica.shard for key, replica in self._replicas.copy().items()}
+
+    def follow(self) -> None:
+        with self._following:
+            self._catch_up()
 
     def close(self) -> None:
         self._closed.set()
@@ -116,9 +134,11 @@ class ClusterEngine(Engine):
     def _keep_up(self) -> None:
         while not self._closed.wait(_FOLLOW_SECONDS):
             with self._logged("the catalogue"):
-                self._catch_up()
+                self.follow()
 
     def _catch_up(self) -> None:
+        if self._is_worker:  # It has no heartbeat to do this.
+            self._members.refresh()
         # These are listed before the catalogue is read. The other way round, a collection that is
         # made in between would be taken for a dropped one, and would lose its files.
         known = {*self._collections, *(uid for uid, _ in list(self._replicas))}

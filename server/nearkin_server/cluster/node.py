@@ -6,9 +6,11 @@ import os
 import shutil
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -24,11 +26,16 @@ from nearkin_server.cluster.node_service import NODE_METHODS
 from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.memory import MemoryBudget
 from nearkin_server.service.access import Listener
+from nearkin_server.service.methods import Method
 from nearkin_server.service.monitoring import Monitor
 from nearkin_server.storage.files import make_directory
-from nearkin_server.transport.server import serving, tune_process
+from nearkin_server.transport.processes.pool import serving_with_workers
+from nearkin_server.transport.server import tune_process
 
 logger = logging.getLogger(__name__)
+
+# A worker only reads, and so holds a connection for no longer than one statement or two.
+_WORKER_CONNECTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,19 @@ class Plan:
             tls_name=self.tls_name,
             use_proxy=False,
         )
+
+
+def _open_follower(
+    number: int, plan: Plan, cache: Path, stack: ExitStack, memory: MemoryBudget
+) -> tuple[ClusterEngine, Sequence[Method]]:
+    """The engine of one of a node's further workers."""
+    database = stack.enter_context(closing(Postgres(plan.dsn, _WORKER_CONNECTIONS)))
+    members, store = (
+        Members(database, number, plan.nodes, plan.access()),
+        open_store(database, plan.store),
+    )
+    engine = ClusterEngine(database, store, cache, members, memory, is_worker=True)
+    return stack.enter_context(closing(engine)), NODE_METHODS
 
 
 class Node:
@@ -115,7 +135,9 @@ class Node:
                 os._exit(1)
 
         async def serve() -> None:
-            async with serving(engine, listener, monitor, NODE_METHODS) as addresses:
+            follower = partial(_open_follower, self._number, plan, cache)
+            server = serving_with_workers(engine, listener, monitor, follower, NODE_METHODS)
+            async with server as addresses:
                 tune_process()
                 members.join(addresses.grpc)
                 threading.Thread(target=beat, name="nearkin-beat", daemon=True).start()

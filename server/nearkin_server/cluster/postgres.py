@@ -33,7 +33,7 @@ class Postgres:
 
     name = "PostgreSQL"
 
-    def __init__(self, dsn: str) -> None:
+    def __init__(self, dsn: str, connections: int = _CONNECTIONS) -> None:
         try:
             psycopg.conninfo.conninfo_to_dict(dsn)
         except psycopg.Error:  # the message would quote the password
@@ -46,7 +46,7 @@ class Postgres:
         self._pool = ConnectionPool(
             dsn,
             min_size=1,
-            max_size=_CONNECTIONS,
+            max_size=connections,
             kwargs=options,
             configure=_configure,
             timeout=3,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from nearkin_server.collection.read_only import NeedsWriter
 from nearkin_server.collection.status import Status, status_of
 from nearkin_server.shard.history import History
 from nearkin_server.shard.optimizer.optimizer import Optimizer
@@ -22,7 +23,8 @@ class Replica:
 
     One replica leads: it merges, indexes and checkpoints, and the others load what it made. Two
     that both think they lead do no harm. Only one can replace the manifest that they began from,
-    and the other starts again from the new one.
+    and the other starts again from the new one. A node's further workers never lead, and share the
+    files of its first process, which alone sweeps them.
     """
 
     def __init__(
@@ -33,8 +35,9 @@ class Replica:
         number: int,
         scheduler: Scheduler,
         leads: Callable[[], bool],
+        is_worker: bool,
     ) -> None:
-        self._leads = leads
+        self._leads, self._is_worker = leads, is_worker
         self._history = History()
         self.shard = ShardReader(log, files, number, self._history)
         self._writer = ShardWriter(self.shard)
@@ -65,13 +68,16 @@ class Replica:
             try:
                 if version > shard.manifest.version:
                     shard.reload()
-                self._writer.sweep()
+                if not self._is_worker:
+                    self._writer.sweep()
                 self._swept_version = shard.manifest.version
             finally:
                 shard.manifest_lock.release()
         shard.catch_up(position)
 
     def status(self, position: int) -> Status:
+        if self._is_worker:  # It lacks the evidence of the others, and their background errors.
+            raise NeedsWriter("a shard's status comes from its node's first process")
         self.follow(position)
         return status_of(self.shard, self._optimizer.error)
 

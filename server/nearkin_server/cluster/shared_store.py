@@ -1,6 +1,8 @@
 """A shard's files in a directory or bucket that all nodes share, with copies on the local disk."""
 
+import fcntl
 import io
+import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -99,11 +101,28 @@ class SharedFiles(Files):
     def path(self, file: File) -> Path:
         path = super().path(file)
         if not path.exists():
-            self._store.get(f"{self._folder}/{file.name}", path)
+            with self._taking_turns():
+                if not path.exists():
+                    self._store.get(f"{self._folder}/{file.name}", path)
         return path
+
+    def remove(self, names: Iterable[str]) -> None:
+        with suppress(FileNotFoundError), self._taking_turns():  # A drop removes the directory.
+            super().remove(names)
 
     def shared_names(self) -> set[str]:
         return self._store.names(self._folder)
 
     def remove_shared(self, names: Iterable[str]) -> None:
         self._store.remove(f"{self._folder}/{name}" for name in names)
+
+    @contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        """A node's workers share the copies. Each is fetched once, so that all map the same file,
+        and is not swept as a leftover while it comes."""
+        descriptor = os.open(self.directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)

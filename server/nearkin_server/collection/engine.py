@@ -18,6 +18,7 @@ from nearkin_server.collection import naming
 from nearkin_server.collection.collection import Collection
 from nearkin_server.index.tuning.choice import check_pair
 from nearkin_server.memory import MemoryBudget
+from nearkin_server.shard.reader import ShardKey, ShardReader
 from nearkin_server.storage.catalogue import Catalogue, Names
 from nearkin_server.storage.database import Execute
 from nearkin_server.storage.entries import CollectionState
@@ -41,6 +42,13 @@ class Engine(ABC):
 
     @abstractmethod
     def collection(self, uid: str) -> Collection: ...
+
+    @abstractmethod
+    def shards(self) -> Mapping[ShardKey, ShardReader]:
+        """The shards that this process holds."""
+
+    def follow(self) -> None:  # noqa: B027
+        """Load the latest segments and indexes now, if another process makes them."""
 
     @abstractmethod
     def close(self) -> None: ...

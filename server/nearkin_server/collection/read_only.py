@@ -28,8 +28,12 @@ logger = logging.getLogger(__name__)
 _FOLLOW_SECONDS = 0.1
 
 
+class NeedsWriter(FailedPrecondition):
+    """Only the process that writes can answer. A server's worker then passes the call on."""
+
+
 def refuse(what: str) -> NoReturn:
-    raise FailedPrecondition(
+    raise NeedsWriter(
         f"{what} needs the writer, and this client was opened with read_only=True; "
         "call the server or the process that writes"
     )

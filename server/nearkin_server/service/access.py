@@ -2,7 +2,9 @@
 
 import hashlib
 import hmac
+import socket
 import ssl
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from nearkin.core import limits
 from nearkin.core.endpoint import check_key, is_loopback, read_pem
 from nearkin.errors import FailedPrecondition, InvalidArgument, PermissionDenied, Unauthenticated
 
@@ -27,6 +30,8 @@ class Listener:
     http_port: int | None = None
     #: Serve with pygrpc-native in place of grpcio.
     native: bool = False
+    #: The processes that share the ports.
+    workers: int = 1
     api_keys: Sequence[str] = field(default=(), repr=False)
     read_only_keys: Sequence[str] = field(default=(), repr=False)
     tls_cert: Path | None = None
@@ -39,6 +44,22 @@ class Listener:
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
+    def listen(self, port: int, is_shared: bool) -> socket.socket:
+        """A socket that listens. If it `is_shared`, so may others that say the same."""
+        try:
+            return socket.create_server(
+                (self.host, port),
+                family=socket.AF_INET6 if ":" in self.host else socket.AF_INET,
+                backlog=limits.CONNECTIONS,
+                reuse_port=is_shared,
+                dualstack_ipv6=self.host == "::",
+            )
+        except OSError:
+            raise self.in_use(port) from None
+
+    def in_use(self, port: int) -> FailedPrecondition:
+        return FailedPrecondition(f"cannot listen on {self.address(port)}; is the port in use?")
+
     def check(self) -> None:
         """Refuse what is unsafe or cannot work, before anything is opened."""
         keys = [*self.api_keys, *self.read_only_keys]
@@ -50,6 +71,8 @@ class Listener:
             raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
         if self.native and self.tls_cert:
             raise InvalidArgument("--native cannot serve TLS")
+        if self.workers > 1 and sys.platform != "linux":
+            raise InvalidArgument("--workers needs Linux, which spreads a port's connections")
         if self.http_port and self.http_port == self.port:
             raise InvalidArgument("--http-port must differ from --port, which is for gRPC")
         missing = []

@@ -14,23 +14,21 @@ import os
 import sys
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from nearkin.core import limits
-from nearkin.errors import DeadlineExceeded, InvalidArgument, ResourceExhausted, Unavailable
+from nearkin.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from nearkin_server import workers
 from nearkin_server.collection.engine import Engine
 from nearkin_server.faiss_loader import faiss
+from nearkin_server.service.backlog import Backlog
 from nearkin_server.service.batching import Batcher, Call, batch_key, batch_size
 from nearkin_server.service.methods import Pool, explained
 from nearkin_server.service.monitoring import Monitor
-from nearkin_server.service.placement import LONGEST_SECONDS, Unmeasured
-from nearkin_server.service.shapes import Shape
+from nearkin_server.service.placement import LONGEST_SECONDS, Timing, Unmeasured
 
 # Quick calls give the loop back after this long, and go on in its next turn.
 _TURN_SECONDS = 0.001
@@ -64,7 +62,7 @@ class _Probe:
 class Dispatcher:
     """Runs calls on the event loop or in a pool. Only the loop's thread may use it."""
 
-    def __init__(self, engine: Engine, monitor: Monitor) -> None:
+    def __init__(self, engine: Engine, monitor: Monitor, backlog: Backlog | None = None) -> None:
         self.engine = engine
         self._monitor = monitor
         self._batcher = Batcher(engine, monitor)
@@ -87,21 +85,19 @@ class Dispatcher:
             )
             for name, size in sizes.items()
         }
-        #: The calls that wait or run in each pool, and the bytes of them all.
-        self._load = Counter[Pool]()
-        self._bytes = 0
-        monitor.queued.set_function(lambda: sum(self._load[name] for name in sizes))
+        self._backlog = backlog = backlog or Backlog()
+        monitor.queued.set_function(lambda: sum(map(backlog.server_calls, sizes)))
         #: By batch key: how many batches are in a pool, and the calls that wait for one to end.
         self._running: dict[Hashable, int] = {}
         self._queued: dict[Hashable, list[Call]] = {}
-        self._probes: dict[Shape[Any, Any], _Probe] = {}
+        self._probes: dict[Timing, _Probe] = {}
         self._flooded_until = -math.inf
         self._cores_in_flood = threading.Semaphore(max(workers.cores() - 1, 1))
 
     @property
     def is_busy(self) -> bool:
         """Whether there is a read for every core, so that further ones will have to queue."""
-        return self._load["read"] + self._load["probe"] >= workers.cores()
+        return self._backlog.calls["read"] + self._backlog.calls["probe"] >= workers.cores()
 
     def dispatch(self, calls: Sequence[Call]) -> None:
         """On return, each call has its `result` or its `later`."""
@@ -139,7 +135,7 @@ class Dispatcher:
             now = time.monotonic()
             if now > started + _TURN_SECONDS:
                 for batch in batches:
-                    _postpone(batch)
+                    postpone(batch)
                 asyncio.get_running_loop().call_soon(self._place, batches, burst_ends)
                 return
             batch = batches.popleft()
@@ -153,7 +149,7 @@ class Dispatcher:
             except workers.NotQuick:
                 capacity = batch[0].shape.timing.capacity
                 size = batch_size(batch, capacity)
-                if capacity >= 1 and self._room("read") < len(batch) > size:
+                if capacity >= 1 and self._backlog.room("read") < len(batch) > size:
                     # Calls that are quick one by one are not refused for having come together.
                     batches.extendleft([batch[size:], batch[:size]])
                 else:
@@ -173,28 +169,28 @@ class Dispatcher:
     def _await_probe(self, batch: list[Call]) -> None:
         """Let a batch wait for the probe of its shape. If none runs, its first call is that."""
         first, now = batch[0], time.monotonic()
-        probe = self._probes.get(first.shape)
+        probe = self._probes.get(first.shape.timing)
         if now > (probe.ends if probe else first.arrived + _PROBE_SECONDS) or not (
-            probe or self._room("probe")
+            probe or self._backlog.room("probe")
         ):
             self._defer(batch_key(first), batch, "read")
             return
         if probe is None:
-            probe = self._probes[first.shape] = _Probe(now + _PROBE_SECONDS)
+            probe = self._probes[first.shape.timing] = _Probe(now + _PROBE_SECONDS)
             self._defer(first, [first], "probe")
             batch = batch[1:]
         if batch:
             if not probe.waiting:
                 asyncio.get_running_loop().call_later(probe.ends - now, self._give_up_on, probe)
-            _postpone(batch)
+            postpone(batch)
             probe.waiting.append(batch)
 
     def _give_up_on(self, probe: _Probe) -> None:
         waiting, probe.waiting, probe.ends = probe.waiting, [], -math.inf
         self._place(deque(waiting), burst_ends=-math.inf)
 
-    def _end_probe(self, shape: Shape[Any, Any]) -> None:
-        probe = self._probes.pop(shape)
+    def _end_probe(self, timing: Timing) -> None:
+        probe = self._probes.pop(timing)
         batches: dict[Hashable, list[Call]] = {}
         for batch in probe.waiting:
             batches.setdefault(batch_key(batch[0]), []).extend(batch)
@@ -209,26 +205,15 @@ class Dispatcher:
             if call.later and not call.later.done():
                 call.later.set_result(None)
 
-    def _room(self, pool: Pool) -> int:
-        """How many more calls a pool takes. Probes use the room of reads, but not the reverse."""
-        load = self._load[pool] + (self._load["probe"] if pool == "read" else 0)
-        return max(limits.QUEUED_CALLS - load, 0)
-
     def _defer(self, key: Hashable, batch: list[Call], pool: Pool) -> None:
         for call in batch:
-            size = self._bytes + len(call.payload)
-            if not self._room(pool) or (size > limits.QUEUED_BYTES and pool != "probe"):
-                call.result = ResourceExhausted(
-                    f"the server is overloaded: its queue is at the limit of "
-                    f"{limits.QUEUED_CALLS} calls or {limits.QUEUED_BYTES >> 20:,} MiB; try later"
-                )
+            if refusal := self._backlog.admit(pool, len(call.payload)):
+                call.result = refusal
                 self._settle([call])
                 if pool == "read":
                     self._flooded_until = time.monotonic() + _FLOOD_SECONDS
                 continue
-            self._load[pool] += 1
-            self._bytes = size
-            _postpone([call])
+            postpone([call])
             self._queued.setdefault(key, []).append(call)
         self._start(key, pool)
 
@@ -250,22 +235,22 @@ class Dispatcher:
     ) -> None:
         error = Unavailable("the server is stopping") if work.cancelled() else work.exception()
         failure = explained(batch[0].method.name, error) if error else None
-        for call in batch:
-            if failure:
+        if failure:
+            for call in batch:
                 call.result = failure
-            self._bytes -= len(call.payload)
-        self._load[pool] -= len(batch)
+        self._backlog.add(pool, -len(batch), -sum([len(call.payload) for call in batch]))
         self._running[key] -= 1
         if not self._running[key]:
             del self._running[key]
         self._start(key, pool)
         self._settle(batch)
         if pool == "probe":
-            self._end_probe(batch[0].shape)
+            self._end_probe(batch[0].shape.timing)
 
     def _run_pooled(self, batch: list[Call], pool: Pool) -> None:
         # A few probes go ahead in a flood, unless the flood is of new shapes.
-        is_reader = pool == "read" or (pool == "probe" and self._load[pool] > workers.cores())
+        probes = self._backlog.calls["probe"]
+        is_reader = pool == "read" or (pool == "probe" and probes > workers.cores())
         must_share = is_reader and time.monotonic() < self._flooded_until
         has_core = must_share and self._cores_in_flood.acquire(timeout=_CORE_WAIT_SECONDS)
         try:
@@ -288,7 +273,7 @@ class Dispatcher:
                 self._batcher.run(wanted)
 
 
-def _postpone(calls: list[Call]) -> None:
+def postpone(calls: list[Call]) -> None:
     """Give calls the future that their transport waits for."""
     loop = asyncio.get_running_loop()
     for call in calls:

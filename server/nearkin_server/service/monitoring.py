@@ -3,14 +3,15 @@
 import logging
 import socket
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 
 import grpc
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from nearkin.errors import FailedPrecondition, NearkinError
@@ -32,17 +33,32 @@ _GAUGES = {
 }
 
 
+#: The values of counters and histograms: by metric, and by the name and labels of the sample.
+Counts = Counter[tuple[str, str, tuple[tuple[str, str], ...]]]
+
+
+class WorkerMetrics(NamedTuple):
+    """What the further processes of a server add to the metrics of the first."""
+
+    counts: Counts
+    #: The processes that take calls, with the first.
+    serving: int
+    restarts: int
+
+
 class Monitor:
     """Counts and times calls, and answers the scrapes and probes of one server."""
 
     def __init__(self, slow_seconds: float = 1) -> None:
         #: Set while the server takes calls.
         self.engine: Engine | None = None
-        self._slow_seconds = slow_seconds
-        self._is_watched = False
-        self._registry = registry = prometheus.CollectorRegistry()
+        #: Set while it has several processes.
+        self.workers: Callable[[], WorkerMetrics] | None = None
+        self.slow_seconds = slow_seconds
+        #: Calls are counted only if something will ask for the metrics.
+        self.is_watched = False
+        self._own = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
-        registry.register(self)
         named: dict[str, Any] = {"namespace": "nearkin", "registry": registry}
         self._calls = prometheus.Counter("calls", "Calls by outcome.", ["method", "code"], **named)
         self._successes: dict[str, prometheus.Counter] = {}
@@ -65,10 +81,10 @@ class Monitor:
 
     def answered(self, method: Method, request: Any, result: object, seconds: float) -> None:
         code = result.code if isinstance(result, NearkinError) else 0
-        if self._is_watched:
+        if self.is_watched:
             self._seconds[method.name].observe(seconds)
             self.failed(method.name, code) if code else self._successes[method.name].inc()
-        if seconds > self._slow_seconds and not method.waits:
+        if seconds > self.slow_seconds and not method.waits:
             collection = getattr(request, "collection", "")[:255]
             fields = {"method": method.name, "collection": collection, "code": _CODES[code]}
             logger.warning("slow call", extra={"fields": fields | {"seconds": round(seconds, 3)}})
@@ -77,11 +93,41 @@ class Monitor:
         self._calls.labels(method, _CODES[code]).inc()
 
     def batched(self, calls: int) -> None:
-        if self._is_watched:
+        if self.is_watched:
             self._batches.observe(calls)
+
+    def counts(self) -> Counts:
+        """This process's, which add up with those of others."""
+        return Counter(
+            {
+                (family.name, sample.name, tuple(sample.labels.items())): sample.value
+                for family in self._own.collect()
+                if family.type in ("counter", "histogram")
+                for sample in family.samples
+                if not sample.name.endswith("_created")
+            }
+        )
 
     def collect(self) -> Iterable[Any]:
         """What Prometheus asks of a collector."""
+        ask_workers = self.workers
+        workers = ask_workers() if ask_workers else WorkerMetrics(Counter(), bool(self.engine), 0)
+        families = {family.name: family for family in self._own.collect()}
+        counts = workers.counts.copy()
+        for name, family in families.items():
+            for place, sample in enumerate(family.samples):
+                more = counts.pop((name, sample.name, tuple(sample.labels.items())), 0)
+                family.samples[place] = sample._replace(value=sample.value + more)
+        for (name, sample_name, labels), value in counts.items():
+            families[name].add_sample(sample_name, dict(labels), value)
+        return [
+            *families.values(),
+            GaugeMetricFamily("nearkin_workers", "Processes that take calls.", workers.serving),
+            CounterMetricFamily("nearkin_worker_restarts", "Workers replaced.", workers.restarts),
+            *self._engine_metrics(),
+        ]
+
+    def _engine_metrics(self) -> list[Any]:
         if not (engine := self.engine):
             return []
         gauges = {
@@ -109,7 +155,9 @@ class Monitor:
     @contextmanager
     def serving(self, host: str, port: int) -> Iterator[int]:
         """Answer /metrics, /livez and /readyz over HTTP, on the port that this gives."""
-        metrics = prometheus.make_wsgi_app(self._registry)
+        registry = prometheus.CollectorRegistry()
+        registry.register(self)
+        metrics = prometheus.make_wsgi_app(registry)
 
         def application(environment: Any, respond: Any) -> Any:
             path = environment["PATH_INFO"]
@@ -127,7 +175,7 @@ class Monitor:
             server = make_server(host, port, application, Server, _Quiet)
         except OSError as error:
             raise FailedPrecondition(f"cannot serve metrics on {host}:{port}: {error}") from None
-        self._is_watched = True
+        self.is_watched = True
         threading.Thread(target=server.serve_forever, name="nearkin-metrics", daemon=True).start()
         with server:
             try:

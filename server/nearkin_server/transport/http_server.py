@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from nearkin.core import limits
-from nearkin.errors import FailedPrecondition, NearkinError
+from nearkin.errors import NearkinError
 from nearkin_server.service.access import Keys, Listener
 from nearkin_server.service.dispatch import Dispatcher
 from nearkin_server.service.monitoring import Monitor
@@ -49,15 +49,7 @@ class HttpServer:
 
     def start(self, port: int) -> str:
         """Listen, and return the URL."""
-        host = self._listener.host
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        try:
-            self._socket = socket.create_server(
-                (host, port), family=family, backlog=limits.CONNECTIONS, dualstack_ipv6=host == "::"
-            )
-        except OSError:
-            wanted = self._listener.address(port)
-            raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+        self._socket = self._listener.listen(port, is_shared=self._listener.workers > 1)
         self._socket.setblocking(False)
         self._listen()
         self._ticker = asyncio.create_task(self._tick())

@@ -7,7 +7,7 @@ import resource
 import signal
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -28,11 +28,10 @@ from nearkin_server.transport.http_server import HttpServer
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 20
+DRAIN_SECONDS = 20
 _NO_LIMIT = 1 << 30
 
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would share the port
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -70,28 +69,37 @@ async def serving(
     A node of a cluster adds the methods that other nodes call, over gRPC alone.
     """
     listener.check()
-    keys, dispatcher = Keys(listener), Dispatcher(engine, monitor)
+    with closing(Dispatcher(engine, monitor)) as dispatcher:
+        async with listening(dispatcher, listener, monitor, node_methods) as addresses:
+            yield addresses
+
+
+@asynccontextmanager
+async def listening(
+    dispatcher: Dispatcher, listener: Listener, monitor: Monitor, node_methods: Sequence[Method]
+) -> AsyncIterator[Addresses]:
+    """The ports of one process, which give their calls to a dispatcher until they are drained."""
+    keys = Keys(listener)
     monitor.watch(node_methods)
     grpc_server = _GrpcServer(listener, Service(dispatcher, keys, monitor, node_methods), keys)
     http_server = HttpServer(listener, dispatcher, keys, monitor)
     try:
         http_address = None if listener.http_port is None else http_server.start(listener.http_port)
         addresses = Addresses(await grpc_server.start(), http_address)
-        monitor.engine = engine
+        monitor.engine = dispatcher.engine
         yield addresses
     finally:
         monitor.engine = None
-        await asyncio.gather(grpc_server.stop(), http_server.stop(_DRAIN_SECONDS, FLUSH_SECONDS))
-        dispatcher.close()
+        await asyncio.gather(grpc_server.stop(), http_server.stop(DRAIN_SECONDS, FLUSH_SECONDS))
 
 
 async def serve_until_signalled(
-    engine: Engine, listener: Listener, monitor: Monitor, fields: dict[str, int]
+    server: AbstractAsyncContextManager[Addresses], fields: dict[str, int]
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(engine, listener, monitor) as addresses:
+    async with server as addresses:
         tune_process()
         logger.info("nearkin is ready on %s", addresses, extra={"fields": fields})
         await stop.wait()
@@ -138,7 +146,7 @@ class _GrpcServer:
             )
             await server.start()
         except (RuntimeError, OSError):
-            raise FailedPrecondition(f"cannot listen on {wanted}; is the port in use?") from None
+            raise listener.in_use(listener.port) from None
         self._is_started = True
         return listener.address(port)
 
@@ -146,9 +154,9 @@ class _GrpcServer:
         if not self._is_started:
             return
         await self._health.enter_graceful_shutdown()
-        stopping = asyncio.create_task(self._server.stop(_DRAIN_SECONDS))
+        stopping = asyncio.create_task(self._server.stop(DRAIN_SECONDS))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._service.drain(), _DRAIN_SECONDS)
+            await asyncio.wait_for(self._service.drain(), DRAIN_SECONDS)
         # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
         await self._server.stop(FLUSH_SECONDS)
         await stopping
@@ -170,10 +178,12 @@ class _Reflection:
 
 
 def _new_server(listener: Listener) -> Any:
+    # By default grpcio shares its port, with a second server too.
+    options = [*_OPTIONS, ("grpc.so_reuseport", int(listener.workers > 1))]
     if not listener.native:
-        return grpc.aio.server(options=_OPTIONS)
+        return grpc.aio.server(options=options)
     try:
         import pygrpc_native.aio
     except ImportError:
         raise FailedPrecondition('--native needs the "native" extra of nearkin') from None
-    return pygrpc_native.aio.server(options=_OPTIONS)
+    return pygrpc_native.aio.server(options=options)
