@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -6,6 +7,7 @@ from sklearn import datasets
 from typer.testing import CliRunner
 
 from nearkin_server.cli.main import app
+from nearkin_server.cli.session import Session
 
 
 @pytest.fixture
@@ -18,6 +20,29 @@ def run(tmp_path, monkeypatch):
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.stdout if text else json.loads(result.stdout)
+
+    return invoke
+
+
+@pytest.fixture
+def imported(run, local, monkeypatch):
+    """Import a file, which is first written if its content is given, and return its columns.
+
+    The commands share one database in memory, which is far quicker than a directory each.
+    """
+    monkeypatch.setattr(Session, "db", local)
+
+    def invoke(name, content=None, *flags):
+        if content is not None:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        invoke.collection = f"c{len(local.list_collections())}"
+        invoke.result = run("import", name, "-c", invoke.collection, *flags)
+        rows = [row for page in local.collection(invoke.collection).scan() for row in page]
+        cells = [
+            {"id": row.id, "label": row.label, **row.metadata, "X": row.vector.tolist()}
+            for row in rows
+        ]
+        return {name: [own[name] for own in cells] for name in cells[0]}
 
     return invoke
 

@@ -9,7 +9,10 @@ from sklearn.preprocessing import StandardScaler
 
 import nearkin
 from nearkin import FailedPrecondition, InvalidArgument
-from nearkin_server.cli.tables import delimited, readers
+from nearkin_server.cli.tables import table as tables
+from nearkin_server.cli.tables.formats.source import Source
+from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.tables.readers import open_table
 
 
 def csv(table, **options):
@@ -67,7 +70,7 @@ def test_a_pandas_index_stops_the_import_until_it_is_settled(run, table):
         ("a,b\n1.5,2\n#N/A,4\n", [], "row 3, column 'a': it holds '#N/A'"),
         ("a,b\n1.5,2\n3,\n", [], "row 3, column 'b': it is empty"),
         ("a,b\n1.5,2\n3,oops\n4,5\n", [], "row 3, column 'b': it holds 'oops'"),
-        ("a,b\n1.5,$2\n3,$4\n", [], "row 2, column 'b'"),
+        ("a,b\n1.5,2 kg\n3,4 kg\n", [], "row 2, column 'b'"),
         ("a,b\n1.5,2\n3,1e999\n", [], "row 3, column 'b'"),
         ("a,b\n1,2\n3,4,5\n6,7\n", [], "row 3 has 3 cells"),
         ("a;b\n1,234;2\n3,000;4\n", [], "decimals or thousands"),
@@ -93,12 +96,12 @@ def test_a_fault_is_named_before_anything_is_stored(run, text, flags, message):
 
 
 def test_a_file_is_read_in_pages_and_judged_on_all_of_them(run, monkeypatch, rng):
-    monkeypatch.setattr(delimited, "PAGE_BYTES", 1000)
+    monkeypatch.setattr(tables, "PAGE_BYTES", 1000)
     table = pd.DataFrame({"x": rng.integers(99, size=900), "zip": "12345", "note": None})
     table = table.astype(object)
     table.loc[899] = [1700000001.5, "00123", "late"]
     table.to_csv("t.csv", index=False)
-    assert len(list(readers.open_table(Path("t.csv")).pages())) > 5
+    assert len(list(open_table(Source(Path("t.csv"), ReadOptions())).pages())) > 5
     assert run("import", "t.csv", "-c", "t", "--metadata", "zip")["dtype"] == "float64"
     with nearkin.open("data") as db:
         rows = db.collection("t").get(range(900))
@@ -149,7 +152,7 @@ def test_export_then_import_returns_every_value(run, rng, suffix, dtype, ids):
 
 @pytest.mark.parametrize("suffix", ["npy", "npz", "fvecs", "csv", "tsv"])
 def test_vectors_survive_every_format(run, monkeypatch, rng, suffix):
-    monkeypatch.setattr(readers, "PAGE_BYTES", 1000)
+    monkeypatch.setattr(tables, "PAGE_BYTES", 1000)
     vectors = rng.normal(size=(200, 7)).astype(np.float32)
     np.savez("in.npz", X=np.asfortranarray(vectors), y=np.arange(200) % 3)
     run("import", "in.npz", "-c", "a", "--label", "y")

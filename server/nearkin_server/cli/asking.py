@@ -11,19 +11,22 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 import nearkin
-from nearkin.core.columns import ID, ColumnType
+from nearkin.core.columns import ID, LABEL, Column, ColumnType, as_column
 from nearkin.core.limits import quoted
-from nearkin.core.vectors import Floats, Matrix
+from nearkin.core.vectors import Matrix, Numbers
 from nearkin.errors import InvalidArgument
-from nearkin_server.cli.importing import in_file, schema_of
+from nearkin_server.cli.importing import as_given, in_file, schema_of
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.tables import layout, writers
 from nearkin_server.cli.tables.convert import Converter
+from nearkin_server.cli.tables.formats.source import Source
+from nearkin_server.cli.tables.options import ReadOptions
 from nearkin_server.cli.tables.readers import open_table
+from nearkin_server.cli.tables.spellings import vectors
 from nearkin_server.cli.tables.survey import Survey
-from nearkin_server.storage.arrow import ARROW_TYPES
+from nearkin_server.cli.tables.table import Page, listed
 
-#: Columns of one length, by name.
+#: Columns or arrays of one length, by name.
 Answers = dict[str, Any]
 
 
@@ -32,41 +35,48 @@ class QueryFile:
     """A file of queries and the options for reading it. It is asked a page at a time."""
 
     path: Path
+    reading: ReadOptions
     id: str | None
-    header: bool | None
-    decimal: str | None
+    features: list[str] | None
 
     def ask(
         self,
         out: Output,
         info: nearkin.CollectionInfo,
-        answer: Callable[[NDArray[Any], Floats], Answers],
+        answer: Callable[[NDArray[Any], Numbers], Answers],
     ) -> Iterator[Answers]:
         """`answer` takes what names each query, its id or its number from 1, and its vector."""
-        table = open_table(self.path, self.header)
-        survey = Survey(table, table.pages(), self.decimal)
-        if not survey.rows:
-            raise InvalidArgument(f"{self.path.name} has no rows")
-        columns = layout.for_queries(table, survey, self.id, info.feature_names, info.dim)
-        converter = Converter(table, survey, columns, {})
-        schema = schema_of(info)
-        for page in table.pages():  # so that no answer comes before an error
+        table = open_table(Source(self.path, self.reading, True, frozenset(info.columns)))
+        survey = Survey(table, table.pages(), self.reading)
+        options = layout.ColumnOptions(self.id, features=self.features or ())
+        fields = [name for name in info.columns if name not in (ID, LABEL)]
+        columns = layout.for_queries(survey, options, info.feature_names, fields, info.dim)
+        converter, schema = Converter(survey, columns, {}), schema_of(info)
+
+        def queries() -> Iterator[tuple[Page, Numbers]]:
+            pairs: Any = ((page, converter.vectors(page)) for page in survey.pages())
+            if columns.is_upright:
+                pages, parts = zip(*pairs, strict=True)
+                pairs = [(pages[0].first(1), np.concatenate(parts).T)]
+            return ((page, as_given(values, schema.settings)) for page, values in pairs)
+
+        for page, values in queries():  # so that no answer comes before an error
             converter.cells(page)
-            vectors = converter.vectors(page)
             try:
-                schema.points(Matrix(vectors), f"the features {layout.listed(columns.features)}")
+                schema.queries(Matrix(values), f"the features {listed(columns.features)}")
             except InvalidArgument as error:
                 raise in_file(error, table, page) from None
         first = 1
-        for page in out.track("Asking", table.pages(), lambda page: len(page.rows), survey.rows):
-            ids, numbers = converter.cells(page).get(ID), np.arange(len(page.rows)) + first
-            yield answer(ids.values if ids else numbers, converter.vectors(page))
-            first += len(page.rows)
+        for page, values in out.track("Asking", queries(), lambda own: len(own[1]), survey.rows):
+            ids, numbers = converter.cells(page).get(ID), np.arange(len(values)) + first
+            yield answer(ids.values if ids else numbers, values)
+            first += len(values)
 
 
 def read_vector(text: str) -> list[float]:
     try:
-        return [float(part) for part in text.strip("[] ").replace(",", " ").split()]
+        [parts] = vectors.split(pa.array([text])).to_pylist()
+        return [float(number) for part in parts for number in part.split()]
     except ValueError:
         raise InvalidArgument(f"{quoted(text)} is not a vector such as 1.5,2,3") from None
 
@@ -80,11 +90,13 @@ def read_ids(texts: list[str], type: ColumnType | None) -> list[int] | list[str]
         raise InvalidArgument(f"the ids are integers, unlike {quoted(texts)}") from None
 
 
-def flattened(queries: NDArray[Any] | None, hits: nearkin.Hits) -> Answers:
+def flattened(queries: NDArray[Any] | None, hits: nearkin.Hits, is_boosted: bool) -> Answers:
     """One row for each neighbour."""
-    columns = {name: column.to_array() for name, column in hits._columns.items()}
-    answers = {} if queries is None else {"query": np.repeat(queries, hits.counts)}
+    columns = dict(hits._columns)
+    answers: Answers = {} if queries is None else {"query": np.repeat(queries, hits.counts)}
     answers |= {ID: columns.pop(ID), "distance": hits._distances}
+    if is_boosted:
+        answers["score"] = hits._scores
     return answers | {f"{name}_" if name in answers else name: a for name, a in columns.items()}
 
 
@@ -95,12 +107,18 @@ def deliver(
     first = next(pages)
     pages = chain([first], pages)
     if path is None:
-        columns = ([array.tolist() for array in page.values()] for page in pages)
+        columns = (map(_cells, page.values()) for page in pages)
         out.table(list(first), chain.from_iterable(zip(*own, strict=True) for own in columns))
         return
-    schema = pa.schema(
-        (name, ARROW_TYPES[types[name]] if name in types else pa.array(array).type)
-        for name, array in first.items()
+    types = {name: types.get(name) or as_column(cells, name).type for name, cells in first.items()}
+    schema = pa.schema((name, writers.arrow_type(type)) for name, type in types.items())
+    batches = (
+        [writers.arrow_cells(as_column(page[name], name), own, name) for name, own in types.items()]
+        for page in pages
     )
-    writers.write(path, schema, (pa.record_batch(page, schema=schema) for page in pages))
+    writers.write(path, schema, (pa.record_batch(batch, schema=schema) for batch in batches))
     out.result({"file": str(path)}, f"Wrote {path}.")
+
+
+def _cells(cells: Column | NDArray[Any]) -> list[Any]:
+    return cells.to_list() if isinstance(cells, Column) else list(cells.tolist())

@@ -1,19 +1,21 @@
 """Exporting a collection's rows."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 import nearkin
-from nearkin.core.columns import ID, LABEL
+from nearkin.core.columns import ID, LABEL, ColumnType, nulls
+from nearkin.core.vectors import STORED_DTYPES, default_dtype
 from nearkin.errors import FailedPrecondition
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.tables import writers
-from nearkin_server.cli.tables.readers import as_arrow
-from nearkin_server.storage.arrow import ARROW_TYPES
+from nearkin_server.cli.tables.formats.arrays import as_arrow
 
 
 def export_rows(
@@ -26,27 +28,53 @@ def export_rows(
     vector = "vector"
     while vector in info.columns:
         vector += "_"
-    types = {name: ARROW_TYPES[type] for name, type in info.columns.items()}
-    types = {
-        ID: types.get(ID, pa.int64()),
-        vector: pa.list_(pa.type_for_alias(info.dtype), info.dim),
-    } | types
+    types: dict[str, ColumnType] = {ID: "int", **info.columns}
+    fields = [(name, writers.arrow_type(type)) for name, type in types.items()]
+    fields.insert(1, (vector, pa.list_(pa.from_numpy_dtype(STORED_DTYPES[info.dtype]), info.dim)))
     hints = {"metric": info.metric, "dtype": info.dtype, "feature_names": info.feature_names}
-    schema, written = pa.schema(types, {"nearkin": json.dumps(hints)}), 0
+    schema, written = (
+        pa.schema(fields, {"nearkin": json.dumps(hints | {"id": ID, "columns": types})}),
+        0,
+    )
 
     def pages() -> Iterator[Any]:
         nonlocal written
         for rows in out.track("Exporting", collection.scan(where), len, collection.count(where)):
-            cells = {ID: rows.ids, LABEL: rows.labels, **rows.metadata}
-            for name, values in cells.items():
-                is_new = types.get(name, pa.null()) == pa.null()
-                if is_new and pa.array(values).null_count < len(rows):
-                    raise FailedPrecondition(f"{name!r} was added during the export; run it again")
-            cells[vector] = as_arrow(rows.vectors)
-            yield pa.record_batch([cells[name] for name in types], schema=schema)
+            columns = rows._batch.columns
+            for name in {*columns, *types} - {LABEL if LABEL not in columns else ID}:
+                own = columns.get(name)
+                if own is None or (own.type != types.get(name) and own.has_value.any()):
+                    raise FailedPrecondition(f"{name!r} changed during the export; run it again")
+            arrays = [
+                writers.arrow_cells(columns.get(name) or nulls(len(rows)), type, name)
+                for name, type in types.items()
+            ]
+            is_bits = info.metric == "hamming"
+            values = np.unpackbits(rows.vectors, 1, info.dim) if is_bits else rows.vectors
+            arrays.insert(1, as_arrow(values))
+            yield pa.record_batch(arrays, schema=schema)
             written += len(rows)
 
     writers.write(path, schema, pages())
-    note = " It holds only their vectors." if path.suffix.lower() in writers.BARE else ""
-    note += " The scale is not in it; import it with --scale." if info.scale else ""
-    out.result({"file": str(path), "rows": written}, f"Wrote {written:,} rows to {path}.{note}")
+    suffix, options = path.suffix.lower(), _import_options(info, path.suffix.lower())
+    out.result(
+        {"file": str(path), "rows": written, "import_options": options},
+        f"Wrote {written:,} rows to {path}."
+        + " It holds only their vectors." * (suffix in writers.BARE),
+        *[f"To read it back the same, import it with {shlex.join(options)}"] * bool(options),
+    )
+
+
+def _import_options(info: nearkin.CollectionInfo, suffix: str) -> list[str]:
+    """What a file of this format does not record."""
+    options = ["--scale"] * bool(info.scale)
+    if suffix in writers.TYPED:
+        return options
+    if suffix not in writers.BARE:
+        options += ["--id", ID]
+        for name, type in info.columns.items():
+            options += ["--type", f"{name}={type}"] * (
+                type != "null" and (name, type) != (ID, "int")
+            )
+    options += ["--metric", info.metric] * (info.metric != "l2")
+    return options + ["--dtype", info.dtype] * (info.dtype != default_dtype(info.metric))

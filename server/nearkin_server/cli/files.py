@@ -1,30 +1,41 @@
 """`nearkin import` and `nearkin export`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, get_args
 
 import typer
 
+from nearkin.core.columns import ColumnType
+from nearkin.core.limits import quoted
 from nearkin.core.schema import IndexKind, MetricName
 from nearkin.core.vectors import Dtype
-from nearkin.errors import AlreadyExists, NotFound
+from nearkin.errors import AlreadyExists, InvalidArgument, NotFound
 from nearkin_server.cli.session import CollectionOption, Session, Where
+from nearkin_server.cli.tables.options import ReadOptions
 
 InputFile = Annotated[
     Path,
     typer.Argument(
         exists=True,
-        dir_okay=False,
-        help="A .csv, .tsv, .parquet, .jsonl, .npy, .npz or .fvecs file.",
+        help="A text table, JSON, Parquet (or a directory of it), Arrow, NumPy, HDF5, a "
+        "spreadsheet, ARFF, .fvecs, word vectors or a Faiss index.",
     ),
 ]
-Header = Annotated[bool | None, typer.Option(help="Whether a CSV file's first row holds names.")]
-Decimal = Annotated[Literal[".", ","] | None, typer.Option(help="A CSV file's decimal mark.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 
 def _columns(help: str) -> Any:
     return typer.Option(help=f"{help} Repeat it, or use commas.")
+
+
+def _types(pairs: list[str]) -> dict[str, Any]:
+    known = [type for type in get_args(ColumnType) if type != "null"]
+    for pair in pairs:
+        if "=" not in pair or pair.rpartition("=")[2] not in known:
+            raise InvalidArgument(
+                f"--type takes COLUMN=TYPE, unlike {quoted(pair)}; the types are {', '.join(known)}"
+            )
+    return dict(pair.rsplit("=", 1) for pair in pairs)
 
 
 def check_new(path: Path | None, force: bool) -> None:
@@ -36,6 +47,7 @@ def check_new(path: Path | None, force: bool) -> None:
 
 def import_file(
     session: Session,
+    reading: ReadOptions,
     file: InputFile,
     collection: Annotated[str, typer.Option("--collection", "-c", help="Made if it is missing.")],
     label: Annotated[str | None, typer.Option(help="The column of labels.")] = None,
@@ -43,26 +55,28 @@ def import_file(
     features: Annotated[list[str] | None, _columns("In place of all numeric columns.")] = None,
     metadata: Annotated[list[str] | None, _columns("Numeric columns to keep as fields.")] = None,
     ignore: Annotated[list[str] | None, _columns("Columns to leave out.")] = None,
+    types: Annotated[
+        list[str] | None,
+        typer.Option("--type", help="COLUMN=TYPE makes a column a field of that type; repeat it."),
+    ] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to existing rows.")] = False,
     scale: Annotated[bool, typer.Option("--scale", help="Standardise the features.")] = False,
     metric: MetricName | None = None,
     index: IndexKind | None = None,
     recall: Annotated[float | None, typer.Option(help="The recall target.")] = None,
     dtype: Dtype | None = None,
-    header: Header = None,
-    decimal: Decimal = None,
 ) -> None:
     """Load a file into a collection. All of it is checked before any of it is stored."""
     from nearkin_server.cli.importing import Import
     from nearkin_server.cli.tables.layout import ColumnOptions
-    from nearkin_server.cli.tables.readers import open_table
 
     session.creates = True
-    table = open_table(file, header)
-    options = ColumnOptions(id, label, features or (), metadata or (), ignore or ())
+    options = ColumnOptions(
+        id, label, features or (), metadata or (), ignore or (), _types(types or [])
+    )
     settings = {"metric": metric, "index": index, "recall": recall, "dtype": dtype}
     stated = {name: value for name, value in settings.items() if value is not None}
-    Import(session.out, session.db, collection, table, options, decimal).run(stated, scale, append)
+    Import(session.out, session.db, collection, file, reading, options).run(stated, scale, append)
 
 
 def export(
@@ -72,7 +86,7 @@ def export(
     where: Where = None,
     force: Force = False,
 ) -> None:
-    """Write a collection's rows to a file. Parquet and JSON Lines keep every value."""
+    """Write a collection's rows to a file. Parquet and Arrow keep every value and type."""
     from nearkin_server.cli.exporting import export_rows
     from nearkin_server.cli.where import parse_where
 

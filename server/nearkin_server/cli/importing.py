@@ -1,8 +1,11 @@
-"""Importing a file, in passes: to learn its columns, to measure it, to check it, to store it."""
+"""Importing a file, in passes: to learn its columns, to check it, and to store it."""
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +13,18 @@ from numpy.typing import NDArray
 import nearkin
 from nearkin.core.columns import ID, LABEL, Column
 from nearkin.core.limits import quoted
-from nearkin.core.schema import Batch, Schema, Settings
-from nearkin.core.vectors import Floats, Matrix
+from nearkin.core.schema import Batch, MetricName, Schema, Settings
+from nearkin.core.vectors import UINT8, Floats, Matrix, Numbers, default_dtype
 from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, NotFound
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.tables import layout as layouts
 from nearkin_server.cli.tables.convert import Converter, needs_float64
-from nearkin_server.cli.tables.layout import ColumnOptions, listed
+from nearkin_server.cli.tables.formats.source import Source
+from nearkin_server.cli.tables.layout import ColumnOptions
+from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.tables.readers import open_table
 from nearkin_server.cli.tables.survey import Survey
-from nearkin_server.cli.tables.table import Page, Table, bad_cell
+from nearkin_server.cli.tables.table import Page, Table, bad_cell, listed
 
 
 class Import:
@@ -29,31 +35,26 @@ class Import:
         out: Output,
         db: nearkin.Client,
         name: str,
-        table: Table,
+        path: Path,
+        reading: ReadOptions,
         options: ColumnOptions,
-        decimal: str | None,
     ) -> None:
-        self._out, self._db, self._name, self._table = out, db, name, table
+        self._out, self._db, self._name = out, db, name
         try:
             self._info: nearkin.CollectionInfo | None = db.collection(name).info()
         except NotFound:
             self._info = None
         stored = self._info.columns if self._info else {}
         known = self._info.feature_names if self._info else ()
+        whole = frozenset({*stored, *options.names()})
+        self._table = table = open_table(Source(path, reading, whole=whole))
         pages = out.track("Reading", table.pages(), lambda page: len(page.rows))
-        self._survey = survey = Survey(table, pages, decimal)
-        if not survey.rows:
-            raise InvalidArgument(f"{table.path.name} has no rows")
+        self._survey = survey = Survey(table, pages, reading)
         fields = [field for field in stored if field not in (ID, LABEL)]
-        self._layout = layout = layouts.for_import(table, survey, options, known, fields)
-        self._converter = Converter(table, survey, layout, stored)
-        self._names: tuple[str, ...] = tuple(table.hints.get("feature_names", ()))
-        if table.is_named and "vector" not in map(survey.kinds.get, layout.features):
-            spelling = {layouts.plain(name): name for name in known}
-            self._names = tuple(
-                own if own in known else spelling.get(layouts.plain(own), own)
-                for own in layout.features
-            )
+        self._layout = layout = layouts.for_import(survey, options, known, fields)
+        self._converter = Converter(survey, layout, stored)
+        self._names = layouts.feature_names(survey, layout, known)
+        self._notes = survey.notes + self._converter.notes
 
     def run(self, stated: dict[str, Any], scale: bool, append: bool) -> None:
         info, cells = self._info, self._layout.cells
@@ -64,62 +65,66 @@ class Import:
             )
         if info and scale and not info.scale:
             raise FailedPrecondition("--scale is fixed at creation; import into a new collection")
+        pages = self._pages("Checking")
         if info:
-            schema, stated = schema_of(info), stated | {"dim": info.dim}
+            settings = self._check(schema_of(info), pages, may_widen=False)
+            stated = stated | {"dim": info.dim}
         else:
-            stated = self._new_settings(stated, scale)
-            schema = Schema(Settings(**stated))
-        self._check(schema)
+            first, may_widen = next(pages), "dtype" not in stated
+            stated = self._new_settings(stated, scale, first)
+            settings = self._check(Schema(Settings(**stated)), chain([first], pages), may_widen)
+            stated["dtype"] = settings.dtype
         collection = self._db.create_collection(
             info.name if info else self._name,
             **stated,
             exist_ok=bool(info),
         )
-        self._store(self._db.collection(collection.info().uid))
+        self._store(self._db.collection(collection.info().uid), settings)
         with self._out.working("Indexing"):
             collection.wait_until_indexed()
-        self._report(schema.settings)
+        self._report(settings)
 
     def _pages(self, what: str) -> Iterator[Page]:
-        pages = self._table.pages()
+        pages = self._survey.pages()
         return self._out.track(what, pages, lambda page: len(page.rows), self._survey.rows)
 
-    def _new_settings(self, stated: dict[str, Any], scale: bool) -> dict[str, Any]:
-        found: dict[str, Any] = {
-            "metric": self._table.hints.get("metric", "l2"),
-            "dtype": "float32",
-        }
-
-        def vectors() -> Iterator[Floats]:
-            for page in self._pages("Measuring"):
-                values = self._converter.vectors(page)
-                found["dim"] = values.shape[1]
-                if found["dtype"] == "float32" and needs_float64(values, self._table.is_text):
-                    found["dtype"] = "float64"
-                yield values
-
+    def _new_settings(self, stated: dict[str, Any], scale: bool, first: Page) -> dict[str, Any]:
+        hints, values = self._table.hints, self._converter.vectors(first)
+        metric = stated.get("metric") or hints.get("metric", "l2")
+        if metric not in get_args(MetricName):
+            raise InvalidArgument(
+                f"{self._table.path.name} is meant for the metric {quoted(metric)}, which nearkin "
+                "lacks; choose another with --metric"
+            )
+        found = {"dim": values.shape[1], "metric": metric, "dtype": default_dtype(metric)}
+        if metric != "hamming":
+            found["dtype"] = hints.get("dtype", found["dtype"])
+        elif len(self._layout.features) == 1 and (values > 1).mean() > 0.5:
+            self._notes.append("Each number of a vector is taken for a byte of eight bits.")
+            found["dim"] = 8 * values.shape[1]
         if scale:
-            found["scale"] = nearkin.Scale.fit_pages(vectors(), self._names)
-        for _ in () if scale else vectors():
-            if found["dtype"] == "float64" or "dtype" in stated:
-                break
-        if self._table.hints.get("dtype") == "float64":
-            found["dtype"] = "float64"
+            vectors = map(self._converter.vectors, self._survey.pages())
+            found["scale"] = nearkin.Scale.fit_pages(vectors, self._names)
         return found | stated
 
-    def _batch(self, page: Page) -> Batch:
-        return Batch(
-            self._converter.cells(page), Matrix(self._converter.vectors(page), self._names)
-        )
+    def _batch(self, page: Page, settings: Settings) -> Batch:
+        values = as_given(self._converter.vectors(page), settings)
+        return Batch(self._converter.cells(page), Matrix(values, self._names))
 
-    def _check(self, schema: Schema) -> None:
-        """Find whatever the server would refuse, and ids that repeat."""
+    def _check(self, schema: Schema, pages: Iterator[Page], may_widen: bool) -> Settings:
+        """Find whatever the server would refuse, and ids that repeat.
+
+        If `may_widen`, the settings come back with float64 where float32 would lose something.
+        """
         if ID not in self._layout.cells and schema.type_of(ID) == "string":
             raise InvalidArgument("the collection has text ids, so the import needs --id")
         keys, rows = [], []
-        for page in self._pages("Checking"):
-            batch = self._batch(page)
+        for page in pages:
+            batch = self._batch(page, schema.settings)
             assert batch.matrix
+            is_narrow = may_widen and schema.settings.dtype == "float32"
+            if is_narrow and needs_float64(batch.matrix.values, self._converter.is_written):
+                schema = replace(schema, settings=replace(schema.settings, dtype="float64"))
             try:
                 schema = schema.admit(batch)[0]
                 schema.points(batch.matrix, "the features")
@@ -135,11 +140,12 @@ class Import:
                 first, second = np.concatenate(rows)[order[place : place + 2]]
                 problem = f"it repeats the id of row {first}"
                 raise bad_cell(self._table.path, second, self._layout.cells[ID], problem)
+        return schema.settings
 
-    def _store(self, collection: nearkin.Collection) -> None:
+    def _store(self, collection: nearkin.Collection, settings: Settings) -> None:
         stored = 0
         for page in self._pages("Storing"):
-            batch = self._batch(page)
+            batch = self._batch(page, settings)
             assert batch.matrix
             cells: dict[str, Any] = dict(batch.columns)
             ids, labels = cells.pop(ID, None), cells.pop(LABEL, None)
@@ -153,22 +159,26 @@ class Import:
             stored += batch.size
 
     def _report(self, settings: Settings) -> None:
-        layout, rows = self._layout, self._survey.rows
-        fields = [name for part, name in layout.cells.items() if part not in (ID, LABEL)]
+        layout, rows, types = self._layout, self._survey.rows, self._converter.types
+        fields = {
+            name: types[part] for part, name in layout.cells.items() if part not in (ID, LABEL)
+        }
         parts = {
             "features": layout.features,
             "label": [layout.cells[LABEL]] if LABEL in layout.cells else [],
             "id": [layout.cells[ID]] if ID in layout.cells else [],
-            "metadata": fields,
+            "metadata": list(fields),
             "ignored": layout.ignored,
         }
-        notes = self._table.notes + ["Commas mark decimals."] * (self._survey.decimal == ",")
+        lines = {part: listed(names) for part, names in parts.items() if names}
+        if fields:
+            lines["metadata"] = ", ".join(f"{quoted(name)} ({own})" for name, own in fields.items())
         scaled = ", scaled" if settings.scale else ""
         self._out.result(
             {"collection": self._name, "rows": rows, "dim": settings.dim, "dtype": settings.dtype}
-            | {"columns": parts, "notes": notes},
-            *notes,
-            *(f"{part}: {listed(names)}" for part, names in parts.items() if names),
+            | {"columns": parts, "types": fields, "notes": self._notes},
+            *self._notes,
+            *(f"{part}: {line}" for part, line in lines.items()),
             f"Imported {rows:,} rows into {quoted(self._name)} "
             f"({settings.dim} dimensions, {settings.metric}, {settings.dtype}{scaled}).",
         )
@@ -176,12 +186,25 @@ class Import:
 
 def schema_of(info: nearkin.CollectionInfo) -> Schema:
     settings = Settings(info.dim, info.metric, dtype=info.dtype, scale=info.scale)
-    return Schema(settings, info.columns, info.feature_names)
+    return Schema(settings, info.columns, info.feature_names, info.fields_declared)
+
+
+def as_given(values: Floats, settings: Settings) -> Numbers:
+    """A file's numbers as the SDK takes them, which for packed bits is as uint8."""
+    if settings.metric != "hamming" or values.shape[1] == settings.dim or values.max() <= 1:
+        return values
+    packed = values.clip(0, 255).astype(UINT8)
+    return packed if np.array_equal(packed, values) else values
 
 
 def in_file(error: InvalidArgument, table: Table, page: Page) -> InvalidArgument:
     """The error with the file's row number, in place of the page's."""
-    message = re.sub(r"\brow (\d+)", lambda m: f"row {page.rows[int(m[1])]}", str(error), count=1)
+
+    def renumbered(found: re.Match[str]) -> str:
+        place = int(found[1])
+        return f"row {page.rows[place]}" if place < len(page.rows) else found[0]
+
+    message = re.sub(r"\brow (\d{1,9})\b", renumbered, str(error), count=1)
     return InvalidArgument(f"{table.path.name}: {message}")
 
 

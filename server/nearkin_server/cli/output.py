@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -28,11 +29,15 @@ def printable(text: str) -> str:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
+    if isinstance(value, datetime):
+        return _json(value).strip('"')
+    if isinstance(value, dict):
+        return printable(_json(value))
     return "" if value is None else printable(str(value))
 
 
 def _json(value: object) -> str:
-    return orjson.dumps(value, default=lambda array: array.tolist()).decode()
+    return orjson.dumps(value, lambda array: array.tolist(), orjson.OPT_UTC_Z).decode()
 
 
 class Output:

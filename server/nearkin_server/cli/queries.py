@@ -6,12 +6,19 @@ from typing import Annotated, Any, Literal
 import typer
 
 from nearkin.errors import InvalidArgument
-from nearkin_server.cli.files import Decimal, Force, Header, InputFile, check_new
+from nearkin_server.cli.files import Force, InputFile, check_new
 from nearkin_server.cli.session import CollectionOption, Session, Where
+from nearkin_server.cli.tables.options import ReadOptions
 
 K = Annotated[int, typer.Option("--k", "-k", help="The number of neighbours.")]
 Voters = Annotated[int | None, typer.Option("--k", "-k", help="By default, what evaluate stored.")]
 QueryId = Annotated[str | None, typer.Option("--id", help="A column that names each query.")]
+Features = Annotated[
+    list[str] | None, typer.Option(help="The file's columns to use, in the collection's order.")
+]
+Boost = Annotated[
+    str | None, typer.Option(help="Rank by distance minus this, such as 0.05 * sales.log1p().")
+]
 Exact = Annotated[bool, typer.Option("--exact", help="Find the true neighbours.")]
 Recall = Annotated[float | None, typer.Option(help="In place of the collection's target.")]
 Fields = Annotated[list[str] | None, typer.Option("--field", help="Metadata to show; repeat it.")]
@@ -33,6 +40,7 @@ def _scope(where: str | None, recall: float | None, exact: bool) -> dict[str, An
 
 def search(
     session: Session,
+    reading: ReadOptions,
     file: Annotated[Path | None, typer.Argument(exists=True, help="A file of queries.")] = None,
     collection: CollectionOption = None,
     vector: Annotated[list[str] | None, typer.Option(help="A query, such as 1.5,2,3.")] = None,
@@ -41,14 +49,14 @@ def search(
     where: Where = None,
     fields: Fields = None,
     exclude: Exclude = None,
+    boost: Boost = None,
     diversity: Diversity = 0,
     group_by: GroupBy = None,
     per_group: PerGroup = None,
     recall: Recall = None,
     exact: Exact = False,
     id: QueryId = None,
-    header: Header = None,
-    decimal: Decimal = None,
+    features: Features = None,
     output: OutputFile = None,
     force: Force = False,
 ) -> None:
@@ -56,6 +64,7 @@ def search(
     import numpy as np
 
     from nearkin_server.cli import asking
+    from nearkin_server.cli.where import parse_boost
 
     if sum(map(bool, (file, vector, like))) != 1:
         raise InvalidArgument("search needs one of a file, --vector and --like")
@@ -65,22 +74,26 @@ def search(
     options: dict[str, Any] = _scope(where, recall, exact) | {
         "exclude": exclude and asking.read_ids(exclude, info.columns.get("id")),
         "fields": fields or (),
+        "boost": parse_boost(boost),
         "diversity": diversity,
         "group_by": group_by,
         "per_group": per_group,
     }
 
     def answer(names: Any, vectors: Any) -> asking.Answers:
-        return asking.flattened(names, handle.search(vectors, k, **options))
+        return asking.flattened(names, handle.search(vectors, k, **options), bool(boost))
 
     if file:
-        pages = asking.QueryFile(file, id, header, decimal).ask(session.out, info, answer)
+        pages = asking.QueryFile(file, reading, id, features).ask(session.out, info, answer)
     elif vector:
         pages = iter([answer(np.arange(len(vector)) + 1, list(map(asking.read_vector, vector)))])
     else:
         ids = asking.read_ids(like or [], info.columns.get("id"))
-        pages = iter([asking.flattened(np.array(ids), handle.similar(ids, k, **options))])
-    types = {name: type for name, type in info.columns.items() if name not in ("query", "distance")}
+        pages = iter(
+            [asking.flattened(np.array(ids), handle.similar(ids, k, **options), bool(boost))]
+        )
+    own = ["query", "distance", *["score"] * bool(boost)]
+    types = {f"{name}_" if name in own else name: type for name, type in info.columns.items()}
     asking.deliver(session.out, pages, output, types)
 
 
@@ -95,6 +108,7 @@ def recommend(
     where: Where = None,
     fields: Fields = None,
     exclude: Exclude = None,
+    boost: Boost = None,
     diversity: Diversity = 0,
     group_by: GroupBy = None,
     per_group: PerGroup = None,
@@ -103,6 +117,7 @@ def recommend(
 ) -> None:
     """Find rows like some examples and unlike others."""
     from nearkin_server.cli import asking
+    from nearkin_server.cli.where import parse_boost
 
     handle = session.collection(collection)
     own_type = handle.info().columns.get("id")
@@ -115,17 +130,19 @@ def recommend(
         source=source,
         exclude=exclude and asking.read_ids(exclude, own_type),
         fields=fields or (),
+        boost=parse_boost(boost),
         diversity=diversity,
         group_by=group_by,
         per_group=per_group,
         **_scope(where, recall, exact),
     )
-    asking.deliver(session.out, iter([asking.flattened(None, hits)]), None, {})
+    asking.deliver(session.out, iter([asking.flattened(None, hits, bool(boost))]), None, {})
 
 
 def predictor(task: Literal["classify", "regress"]) -> Any:
     def predict(
         session: Session,
+        reading: ReadOptions,
         file: InputFile,
         collection: CollectionOption = None,
         k: Voters = None,
@@ -133,18 +150,20 @@ def predictor(task: Literal["classify", "regress"]) -> Any:
         temperature: Temperature = None,
         target: Target = None,
         coverage: Coverage = None,
+        balanced: Annotated[bool | None, typer.Option(help="Weigh small classes up.")] = None,
         where: Where = None,
         recall: Recall = None,
         exact: Exact = False,
         id: QueryId = None,
-        header: Header = None,
-        decimal: Decimal = None,
+        features: Features = None,
         output: OutputFile = None,
         force: Force = False,
     ) -> None:
-        from nearkin.core.columns import objects
+        from nearkin.core.columns import Column, objects
         from nearkin_server.cli import asking
 
+        if task == "regress" and balanced is not None:
+            raise InvalidArgument("--balanced is for classes, so only classify takes it")
         check_new(output, force)
         handle = session.collection(collection)
         options = _scope(where, recall, exact)
@@ -157,14 +176,16 @@ def predictor(task: Literal["classify", "regress"]) -> Any:
                 if coverage is not None:
                     answers["low"], answers["high"] = means.intervals.T.copy()
                 return answers
-            votes = handle.classify(vectors, k, coverage=coverage, **options)
+            votes = handle.classify(vectors, k, coverage=coverage, balanced=balanced, **options)
             answers = {"query": names, "label": votes.labels, "confidence": votes.confidence}
             if coverage is not None:
-                answers["set"] = objects(list(map(str, own)) for own in votes.sets)
+                answers["set"] = Column("list", objects(list(map(str, own)) for own in votes.sets))
             return answers
 
-        pages = asking.QueryFile(file, id, header, decimal).ask(session.out, handle.info(), answer)
-        asking.deliver(session.out, pages, output, {"set": "list"})
+        pages = asking.QueryFile(file, reading, id, features).ask(
+            session.out, handle.info(), answer
+        )
+        asking.deliver(session.out, pages, output, {})
 
     what = "label" if task == "classify" else "number"
     predict.__doc__ = f"Predict a {what} for each row of a file. Columns are matched by name."

@@ -10,6 +10,7 @@ import typer
 
 from nearkin.errors import InvalidArgument, NotFound
 from nearkin_server.cli.output import Output
+from nearkin_server.cli.tables.options import ReadOptions
 
 if TYPE_CHECKING:
     import nearkin
@@ -92,18 +93,24 @@ class Session:
 
 
 def connected(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, a session, with the options that make one."""
-    shared = inspect.signature(Session).parameters
+    """Replace a command's session, and any `ReadOptions`, with the options that make one."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: p.annotation for name, p in own.items() if p.annotation in (Session, ReadOptions)
+    }
+    shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        session = Session(**{name: options.pop(name) for name in shared})
+        for name, group in groups.items():
+            options[name] = group(**{option: options.pop(option) for option in shared[name]})
         try:
-            command(session, **options)
+            command(**options)
         finally:
-            session.close()
+            options["session"].close()
 
-    parameters = [*list(inspect.signature(command).parameters.values())[1:], *shared.values()]
+    parameters = [parameter for name, parameter in own.items() if name not in groups]
+    parameters += [parameter for group in shared.values() for parameter in group.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

@@ -1,19 +1,25 @@
-"""Which column of a file plays which part."""
+"""Which column of a file plays which part. It goes by the survey, and reads no cell."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from nearkin.core.columns import ID, LABEL
+from nearkin.core.columns import ID, LABEL, ColumnType
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.tables.survey import Survey
-from nearkin_server.cli.tables.table import Table
+from nearkin_server.cli.tables.table import listed
 
 _ID_NAMES = re.compile(
     r"(?i:(.*[ _.-])?(id|uuid)|index|idx|key|row([ _]?(id|no|num|number|names?))?|no\.?|nr|#"
     r"|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]"
 )
+_VECTOR_NAMES = re.compile(r"(?i)(.*[ _.-])?(embeddings?|emb|vectors?|vec|features)([ _.-].*)?")
+_MADE_UP_NAMES = re.compile(r"column \d+|Unnamed: 0")
+# A shorter list may as well be a position, a size or a few tags.
+_LONG_LIST = 8
+# A column with a bad cell is a feature too: it must not just vanish.
+_NUMERIC = ("int", "float", "code", "muddled")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,11 @@ class ColumnOptions:
     features: Sequence[str] = ()
     metadata: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    types: Mapping[str, ColumnType] = field(default_factory=dict)
+
+    def names(self) -> set[str]:
+        lists = [*self.features, *self.metadata, *self.ignore]
+        return {*lists, *",".join(lists).split(","), *self.types}
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,11 @@ class Layout:
     features: list[str]
     #: The file's column for the id, the label and each field.
     cells: dict[str, str]
-    ignored: list[str]
+    ignored: list[str] = field(default_factory=list)
+    #: The types that the user gave to some of the file's columns.
+    types: dict[str, ColumnType] = field(default_factory=dict)
+    #: Whether the one feature column is a single vector, with a number in each row.
+    is_upright: bool = False
 
 
 def plain(name: str) -> str:
@@ -44,8 +59,8 @@ def plain(name: str) -> str:
 class _Names:
     """Finds columns in spite of case and padding."""
 
-    def __init__(self, table: Table, survey: Survey) -> None:
-        self._file, self._names = table.path.name, survey.kinds
+    def __init__(self, survey: Survey) -> None:
+        self._file, self._names = survey.table.path.name, survey.kinds
         self._by_plain: dict[str, list[str]] = {}
         for name in self._names:
             self._by_plain.setdefault(plain(name), []).append(name)
@@ -70,20 +85,11 @@ class _Names:
         return list(map(self.one, parts))
 
 
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return ", ".join(map(quoted, names[:20])) + more
-
-
 def for_import(
-    table: Table,
-    survey: Survey,
-    options: ColumnOptions,
-    features: Sequence[str],
-    fields: Sequence[str],
+    survey: Survey, options: ColumnOptions, features: Sequence[str], fields: Sequence[str]
 ) -> Layout:
     """`features` and `fields` are the names that the collection has so far."""
-    names, kinds = _Names(table, survey), survey.kinds
+    names, kinds, hints = _Names(survey), survey.kinds, survey.table.hints
     cells = {
         part: names.one(name) for part, name in ((ID, options.id), (LABEL, options.label)) if name
     }
@@ -94,14 +100,19 @@ def for_import(
         twice = next(name for name in named if named.count(name) > 1)
         raise InvalidArgument(f"column {quoted(twice)} is given two parts")
     rest = _without(list(kinds), named)
-    for name in names.like(LABEL)[:1] if LABEL not in cells else ():
-        if name in rest:
-            cells[LABEL] = rest.pop(rest.index(name))
+    for part, usual in ((ID, hints.get("id")), (LABEL, LABEL)):
+        for name in names.like(usual)[:1] if usual and part not in cells else ():
+            if name in rest:
+                cells[part] = rest.pop(rest.index(name))
+    types = {names.one(name): type for name, type in options.types.items()}
+    kept += [name for name in rest if name in types or name in hints.get("columns", ())]
     # Separators at the ends of lines make columns without a name or a value.
-    rest = [n for n in rest if kinds[n] != "null" or not re.fullmatch(r"column \d+", n)]
+    rest = [
+        n for n in _without(rest, kept) if kinds[n] != "null" or not _MADE_UP_NAMES.fullmatch(n)
+    ]
 
     if not chosen:
-        chosen = _features(table, survey, rest, features)
+        chosen = _features(survey, rest, features, fields)
         for name in _without(chosen if ID in cells else rest, features):
             if _looks_like_id(name, survey):
                 option = quoted(name)
@@ -112,47 +123,127 @@ def for_import(
                 )
     known = {plain(field): field for field in fields}
     for name in kept + _without(rest, chosen):
-        if name in (ID, LABEL) or kinds[name] in ("vector", "unsupported"):
+        if name in (ID, LABEL) or kinds[name] == "unsupported":
             raise InvalidArgument(
                 f"column {quoted(name)} cannot be metadata; give it a part, or --ignore it"
             )
         field = name if name in fields else known.get(plain(name), name)
+        if name not in kept and field not in fields and _is_embedding(survey, name):
+            raise InvalidArgument(
+                f"column {quoted(name)} holds vectors too; pass it to --ignore or --metadata"
+            )
         cells[name if field in cells else field] = name
-    return Layout(chosen, cells, ignored)
+    return Layout(chosen, cells, ignored, types)
 
 
 def for_queries(
-    table: Table, survey: Survey, id: str | None, features: Sequence[str], dim: int
+    survey: Survey, options: ColumnOptions, features: Sequence[str], fields: Sequence[str], dim: int
 ) -> Layout:
-    names = _Names(table, survey)
-    cells = {ID: names.one(id)} if id else {}
+    names = _Names(survey)
+    cells = {ID: names.one(options.id)} if options.id else {}
+    if options.features:
+        return Layout(names.many(options.features), cells)
     rest = [name for name in survey.kinds if name not in cells.values() and plain(name) != LABEL]
-    chosen = _features(table, survey, rest, features)
-    if not features and len(chosen) > dim:
+    rest = _without(rest, list(survey.table.hints.get("columns", ())))
+    numeric = [name for name in rest if survey.kinds[name] in _NUMERIC]
+    has_vectors = "vector" in survey.kinds.values()
+    if len(numeric) == 1 and survey.rows == dim > 1 and not cells and not has_vectors:
+        return Layout(numeric, cells, is_upright=True)
+    chosen = _features(survey, rest, features, fields)
+    if len(chosen) > dim and not (features and survey.table.is_named):
         chosen = [name for name in chosen if not _looks_like_id(name, survey)]
-    return Layout(chosen, cells, [])
+    return Layout(chosen, cells)
 
 
-def _features(table: Table, survey: Survey, free: list[str], known: Sequence[str]) -> list[str]:
-    vectors = [name for name in free if survey.kinds[name] == "vector"]
-    if len(vectors) > 1:
-        raise InvalidArgument(f"{listed(vectors)} all hold vectors; --ignore all but one")
-    if vectors:
-        return vectors
-    if known and table.is_named:
-        return list(map(_Names(table, survey).one, known))
-    # A column with a bad cell, or with none filled, is a feature too: it must not just vanish.
-    numeric = [n for n in free if survey.kinds[n] in ("int", "float", "code", "muddled", "null")]
+def feature_names(survey: Survey, layout: Layout, known: Sequence[str]) -> tuple[str, ...]:
+    """The names to store the features under, in the layout's order, or none."""
+    if "vector" in map(survey.kinds.get, layout.features):
+        return tuple(survey.table.hints.get("feature_names", ()))
+    if not survey.table.is_named:
+        # Where other numbers lie among the features, only their places tell a later file's apart.
+        others = _without(list(survey.kinds), layout.features)
+        is_needed = not known and any(survey.kinds[name] in _NUMERIC for name in others)
+        return tuple(layout.features) if is_needed else ()
+    if known and _are_places(known) and set(known) != set(layout.features):
+        return ()
+    spelling = {plain(name): name for name in known}
+    return tuple(own if own in known else spelling.get(plain(own), own) for own in layout.features)
+
+
+def _features(
+    survey: Survey, free: list[str], known: Sequence[str], fields: Sequence[str]
+) -> list[str]:
+    numeric = [name for name in free if survey.kinds[name] in _NUMERIC]
+    if vector := _vector_column(survey, free, fields, bool(numeric)):
+        return [vector]
+    if known and _are_places(known):
+        if len(numeric) != len(known) and set(known) <= set(free):
+            return list(known)
+    elif known and survey.table.is_named:
+        return list(map(_Names(survey).one, known))
+    for name in _without(free, fields):
+        kind = survey.kinds[name]
+        is_unread = kind in ("json", "list") or (kind == "string" and "embedding" in name.lower())
+        if is_unread and _VECTOR_NAMES.fullmatch(name) and not name.lower().endswith("features"):
+            raise InvalidArgument(
+                f"column {quoted(name)} is named like a vector, but does not hold lists of "
+                "numbers; correct it, or pass it to --metadata or --ignore"
+            )
     if not numeric:
+        table = survey.table
+        advice = "; if its cells are not told apart, pass --separator" * table.is_text
         raise InvalidArgument(
-            f"{table.path.name} has no column of numbers or vectors among {listed(free)}; "
-            "cells must be separated by commas, semicolons, tabs or |"
+            f"{table.path.name} has no column of numbers or vectors among "
+            f"{listed(free or list(survey.kinds))}{advice if len(survey.kinds) == 1 else ''}"
         )
     return numeric
 
 
+def _vector_column(
+    survey: Survey, free: list[str], fields: Sequence[str], has_numbers: bool
+) -> str | None:
+    """The column of lists that holds the features. Any other holds tags, a position or the like."""
+    lists = {name: own for name in free if (own := survey.columns[name].lists)}
+    stored = set(map(plain, fields))
+    if has_numbers or any(plain(name) not in stored for name in lists):
+        lists = {name: own for name, own in lists.items() if plain(name) not in stored}
+
+    def rank(name: str) -> tuple[bool, bool, bool]:
+        has_fractions = not survey.columns[name].is_whole
+        return bool(_VECTOR_NAMES.fullmatch(name)), has_fractions, lists[name].is_plain
+
+    likely = [name for name, own in lists.items() if own.is_regular or any(rank(name)[:2])]
+    if not (likely := likely or ([] if has_numbers else list(lists))):
+        return None
+    best = max(map(rank, likely))
+    if len(likely := [name for name in likely if rank(name) == best]) > 1:
+        raise InvalidArgument(
+            f"{listed(likely)} all hold vectors; name one with --features, and pass the others to "
+            "--ignore or --metadata"
+        )
+    [name], (is_named, _, is_plain) = likely, best
+    if has_numbers and not (is_named or is_plain or lists[name].size >= _LONG_LIST):
+        raise InvalidArgument(
+            f"column {quoted(name)} could hold the vectors, or text beside the columns of numbers; "
+            f"pass --features {quoted(name)}, or --metadata {quoted(name)}"
+        )
+    return name
+
+
+def _is_embedding(survey: Survey, name: str) -> bool:
+    contents = survey.columns[name]
+    if not contents.lists or contents.is_whole or contents.is_declared_text:
+        return False
+    return contents.lists.is_plain and contents.lists.size >= _LONG_LIST
+
+
+def _are_places(names: Sequence[str]) -> bool:
+    return all(map(_MADE_UP_NAMES.fullmatch, names))
+
+
 def _looks_like_id(name: str, survey: Survey) -> bool:
-    return name in survey.counters or bool(_ID_NAMES.fullmatch(name))
+    contents = survey.columns[name]
+    return contents.is_counter or (contents.kind != "null" and bool(_ID_NAMES.fullmatch(name)))
 
 
 def _without(names: Sequence[str], others: Sequence[str]) -> list[str]:

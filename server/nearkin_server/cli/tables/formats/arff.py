@@ -1,0 +1,39 @@
+"""Weka's ARFF files, which SciPy reads whole."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.io import arff
+
+from nearkin_server.cli.tables.formats.source import Source
+from nearkin_server.cli.tables.table import Table, numbered, rows_per_page
+
+
+def read(source: Source) -> Table:
+    try:
+        with source.text() as file:
+            rows, _ = arff.loadarff(file)
+    except (NotImplementedError, UnicodeEncodeError):
+        raise ValueError(
+            "ARFF's string attributes, and classes that are not ASCII, are not read; save it as CSV"
+        ) from None
+    except (StopIteration, IndexError):
+        raise ValueError("it has no @data line, or a row is sparse or lacks some cells") from None
+
+    def columns() -> Iterator[dict[str, Any]]:
+        step = rows_per_page(rows.itemsize)
+        for start in range(0, len(rows), step):
+            yield {name: _column(rows[name][start : start + step]) for name in rows.dtype.names}
+
+    return Table(source.path, lambda: numbered(columns()), is_written=True)
+
+
+def _column(cells: Any) -> Any:
+    if cells.dtype.kind == "S":
+        return pa.array(cells.astype(str), mask=cells == b"?")
+    if cells.dtype.kind not in "fM":
+        raise ValueError("ARFF's relational attributes are not read")
+    cells = cells.astype("M8[us]" if cells.dtype.kind == "M" else float)
+    return pa.array(cells, mask=np.isnan(cells))

@@ -1,0 +1,1 @@
+"""How people write numbers, dates and vectors as text. Arrow arrays in, Arrow arrays out."""
