@@ -18,7 +18,7 @@ test-sklearn: .venv/test.stamp
 test-cluster: .venv/test-cluster.stamp
 	scripts/isolated.sh $(BIN)/pytest --cluster tests/storage/test_log.py tests/sdk \
 		tests/cluster/test_model.py tests/cluster/test_postgres.py tests/cluster/test_results.py \
-		tests/cluster/test_survival.py tests/cluster/test_upgrade.py
+		tests/cluster/test_survival.py tests/cluster/test_upgrade.py tests/cluster/test_workers.py
 
 lint: .venv/lint.stamp
 	$(BIN)/ruff check .
