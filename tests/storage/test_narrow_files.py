@@ -19,7 +19,7 @@ from tests.sdk.test_narrow import DIM, as_stored, check_hits, sample
         ("float16", "cosine", False, "flat"),
         ("int8", "l2", True, "ivf"),
         ("uint8", "l1", True, "kdtree"),
-        ("uint8", "hamming", False, "hnsw"),
+        ("uint8", "hamming", False, "ivf"),
     ],
 )
 def test_rows_keep_their_values_and_their_size(rng, tmp_path, dtype, metric, is_scaled, index):

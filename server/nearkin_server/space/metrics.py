@@ -3,9 +3,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from itertools import product
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -13,29 +11,17 @@ from nearkin.core.schema import MetricName
 from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Numbers, extremes, lengths
 from nearkin_server.arrays import Doubles, Ints, Mask, Singles
 from nearkin_server.faiss_loader import faiss
+from nearkin_server.space.kernel_rows import NUMBERS_PER_BLOCK, KernelRows, blocks
 
 #: What an index compares rows by, once they are transformed: a distance, or the inner product.
 Kernel = Literal["l2", "l1", "ip", "hamming"]
 
 #: Rows whose length is this close to 1 serve as their own directions.
 UNIT_TOLERANCE = 1e-6
-NUMBERS_PER_BLOCK = 1 << 16
 # Float32 cannot be trusted with a smaller square or product, nor with a smaller 1 - cos.
 _VANISHING = 1e-30
 _FINE_COSINE = 0.01
 _ONE = np.array(1, np.float32)
-
-_pointer = faiss.swig_ptr
-
-
-class KernelRows(NamedTuple):
-    """Float32 rows or packed bits, in the form that a metric's fast kernel takes them."""
-
-    values: Numbers
-    #: Where they start, for Faiss.
-    address: Any
-    #: What the metric has worked out about each row, if anything.
-    factors: Singles | None = None
 
 
 class Metric(ABC):
@@ -113,7 +99,7 @@ class Euclidean(Metric):
         return lengths(left)
 
     def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
-        squares = _by_rows(faiss.fvec_L2sqr_by_idx, queries, stored, rows)
+        squares = stored.measure(faiss.fvec_L2sqr_by_idx, queries, rows)
         imprecise = squares < _VANISHING if extremes(squares)[0] < _VANISHING else None
         return np.sqrt(squares, dtype=FLOAT64), imprecise
 
@@ -135,7 +121,7 @@ class Manhattan(Metric):
         """Faiss has no kernel for chosen rows under l1. These blocks stay in the cache."""
         result = np.empty(rows.shape)
         for block in blocks(rows, queries.shape[1]):
-            differences = stored.values.take(rows[block], axis=0)
+            differences = stored.take(rows[block])
             differences -= queries[block[0], None]
             result[block] = np.einsum("ijk->ij", np.abs(differences, out=differences))
         result[rows < 0] = np.inf
@@ -162,7 +148,7 @@ class Cosine(Metric):
 
     def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
         assert stored.factors is not None
-        cosines = _by_rows(faiss.fvec_inner_products_by_idx, queries, stored, rows)
+        cosines = stored.measure(faiss.fvec_inner_products_by_idx, queries, rows)
         cosines *= stored.factors.take(rows)
         least, most = extremes(cosines)
         imprecise = None
@@ -204,7 +190,7 @@ class Dot(Metric):
         return np.asarray(0 - np.einsum("ij,ij->i", left, right))
 
     def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
-        products = _by_rows(faiss.fvec_inner_products_by_idx, queries, stored, rows)
+        products = stored.measure(faiss.fvec_inner_products_by_idx, queries, rows)
         sizes = np.abs(products)
         imprecise = sizes < _VANISHING if extremes(sizes)[0] < _VANISHING else None
         return 0 - products.astype(FLOAT64), imprecise
@@ -230,7 +216,7 @@ class Hamming(Metric):
         """Faiss has no kernel for chosen rows of bits."""
         result = np.empty(rows.shape)
         for block in blocks(rows, queries.shape[1], 4 * NUMBERS_PER_BLOCK):
-            chosen = stored.values.take(rows[block], axis=0)
+            chosen = stored.take(rows[block])
             result[block] = differing_bits(chosen, queries[block[0], None])
         result[rows < 0] = np.inf
         return result, None
@@ -253,24 +239,8 @@ METRICS: dict[MetricName, Metric] = {
 }
 
 
-def blocks(rows: Ints, dim: int, numbers: int = NUMBERS_PER_BLOCK) -> Iterator[tuple[slice, slice]]:
-    """Cut a table of each query's rows into parts whose vectors stay in the processor's cache."""
-    pairs = max(numbers // dim, 1)
-    step = max(pairs // max(rows.shape[1], 1), 1)
-    for first, start in product(range(0, len(rows), step), range(0, rows.shape[1], pairs)):
-        yield slice(first, first + step), slice(start, start + pairs)
-
-
 def differing_bits(left: Numbers, right: Numbers) -> Doubles:
     """The Hamming distances between rows of bytes, which are broadcast against each other."""
     word = f"u{math.gcd(left.shape[-1], 8)}"
     counts = np.bitwise_count(left.view(word) ^ right.view(word))
     return np.asarray(np.einsum("...k->...", counts.astype(FLOAT64)))
-
-
-def _by_rows(kernel: Any, queries: Floats, stored: KernelRows, rows: Ints) -> Singles:
-    """Run one of Faiss's kernels for chosen rows. For row -1 they give the worst value."""
-    result = np.empty(rows.shape, np.float32)
-    dim = queries.shape[1]
-    kernel(_pointer(result), _pointer(queries), stored.address, _pointer(rows), dim, *rows.shape)
-    return result

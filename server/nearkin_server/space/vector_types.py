@@ -5,12 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nearkin.core.vectors import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, Numbers, widened
+from nearkin.core.vectors import FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, Numbers
 from nearkin_server.arrays import Singles
 from nearkin_server.faiss_loader import faiss
 
 #: How an index that keeps whole rows stores them, in the words of Faiss's index factory.
 Codec = Literal["Flat", "SQfp16", "SQ8"]
+#: Fills a float32 array from narrow rows of the same shape. Both are contiguous.
+Widen = Callable[[Singles, Numbers], None]
 
 
 class VectorType(NamedTuple):
@@ -20,8 +22,8 @@ class VectorType(NamedTuple):
     is_native: bool
     #: The cost of one number of a row that is not in the processor's cache.
     number_seconds: float
-    #: For a narrow type: makes float32 of some contiguous rows, for as long as they are in use.
-    widen: Callable[[Numbers], Numbers] | None = None
+    #: Only a narrow type has this.
+    widen: Widen | None = None
     codec: Codec = "Flat"
     #: The size of one number under that codec.
     codec_bytes: int = 4
@@ -29,15 +31,13 @@ class VectorType(NamedTuple):
     longest_indexed: float = 2**30
 
 
-def _from_float16(values: Numbers) -> Singles:
+def _from_float16(result: Singles, values: Numbers) -> None:
     """NumPy converts one number at a time, and takes thirty times as long."""
-    result = np.empty(values.shape, np.float32)
     faiss.fp16_to_fp32(values.size, faiss.swig_ptr(values.view(np.uint16)), faiss.swig_ptr(result))
-    return result
 
 
 # Faiss's "direct" 8-bit codecs would round the queries too, so these learn a range instead.
-_BYTES = VectorType(False, 0.35e-9, widened, codec="SQ8", codec_bytes=1)
+_BYTES = VectorType(False, 0.35e-9, np.copyto, codec="SQ8", codec_bytes=1)
 
 VECTOR_TYPES: dict[np.dtype[Any], VectorType] = {
     FLOAT32: VectorType(is_native=True, number_seconds=0.55e-9),

@@ -1,6 +1,7 @@
 """Stored vectors and queries, and the distances between them that users see."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,11 @@ from numpy.typing import NDArray
 from nearkin.core.schema import MetricName, Settings
 from nearkin.core.vectors import FLOAT32, Floats, Numbers, lengths
 from nearkin.scale import Scale
-from nearkin_server.arrays import Doubles, Ints, Mask
-from nearkin_server.faiss_loader import faiss
-from nearkin_server.space.metrics import METRICS, NUMBERS_PER_BLOCK, KernelRows, blocks
-from nearkin_server.space.vector_types import BITS, VECTOR_TYPES
+from nearkin_server.arrays import Doubles, Ints, Mask, Singles
+from nearkin_server.space.kernel_rows import NUMBERS_PER_BLOCK, KernelRows, NarrowRows
+from nearkin_server.space.metrics import METRICS
+from nearkin_server.space.vector_types import BITS, VECTOR_TYPES, Widen
 
-_WIDENED_AT_ONCE = 1 << 17
 # What applying a scale adds to the cost of one number.
 _SCALE_SECONDS = 1.5e-9
 
@@ -64,13 +64,19 @@ class Vectors:
         self.size: int = values.shape[0]
         #: The numbers in a row, which for bits are its bytes.
         self.dim: int = values.shape[1]
-        self.is_narrow = self.type.widen is not None
+        widen = self.type.widen
+        self.is_narrow = widen is not None
         #: Whether distances come from the metric's fast kernel, where that is precise enough.
         self.is_fast = (self.type.is_native or self.is_narrow) and self.metric.can_be_fast(lengths)
-        self._factors = self.metric.factors(lengths) if self.is_fast else None
-        self._kernel_rows = None
-        if self.is_fast and self.type.is_native:
-            self._kernel_rows = KernelRows(values, faiss.swig_ptr(values), self._factors)
+        self._widen = partial(_scaled, widen, scale) if widen and scale else widen
+        self._kernel_rows: KernelRows | None = None
+        if self.is_fast:
+            factors = self.metric.factors(lengths)
+            self._kernel_rows = (
+                NarrowRows(values, factors, self._widen)
+                if self._widen
+                else KernelRows(values, factors)
+            )
         #: What scaling adds to the cost of reading a row.
         self.scale_seconds = self.dim * _SCALE_SECONDS if scale else 0
         #: The cost of one distance to a row that is not in the processor's cache.
@@ -86,7 +92,7 @@ class Vectors:
     def measured(cls, values: Numbers, settings: Settings) -> "Vectors":
         """As `of`, for rows whose lengths are not at hand."""
         unmeasured = cls.of(values, np.ones(len(values)), settings)
-        step = max(_WIDENED_AT_ONCE // unmeasured.dim, 1)
+        step = max(NUMBERS_PER_BLOCK // unmeasured.dim, 1)
         parts = (unmeasured.read(slice(at, at + step)) for at in range(0, len(values), step))
         return cls.of(values, np.concatenate([lengths(part) for part in parts]), settings)
 
@@ -96,51 +102,21 @@ class Vectors:
     def read(self, rows: slice | Ints) -> Numbers:
         """Some rows in the form that queries have. Those of a narrow type are a new array."""
         values = self.values[rows] if isinstance(rows, slice) else self.values.take(rows, axis=0)
-        if self.type.widen is None:
+        if not self._widen:
             return values
-        values = self.type.widen(np.ascontiguousarray(values))
-        if self.scale:
-            step = max(NUMBERS_PER_BLOCK // self.dim, 1)  # float64 copies stay small
-            for start in range(0, len(values), step):
-                values[start : start + step] = self.scale.apply(values[start : start + step])
-        return values
+        result = np.empty(values.shape, np.float32)
+        self._widen(result, np.ascontiguousarray(values))
+        return result
 
     def as_queries(self, rows: slice | Ints) -> Queries:
         return Queries.of(self.read(rows), self.lengths[rows], self.metric.name)
 
     def distances(self, queries: Queries, rows: Ints) -> Doubles:
         """From each query to each of its rows, of shape (queries, candidates)."""
-        if self._kernel_rows is not None:
-            result, imprecise = self.metric.fast(queries.for_kernel, self._kernel_rows, rows)
-        elif not self.is_fast:
-            result, imprecise = np.full(rows.shape, np.inf), rows >= 0
-        elif rows.size * self.dim <= _WIDENED_AT_ONCE:
-            result, imprecise = self._fast_when_widened(queries.for_kernel, rows)
-        else:
-            result, imprecise = np.empty(rows.shape), None
-            for block in blocks(rows, self.dim, _WIDENED_AT_ONCE):
-                some = queries.for_kernel[block[0]]
-                result[block], own = self._fast_when_widened(some, rows[block])
-                if own is not None:
-                    imprecise = np.zeros(rows.shape, bool) if imprecise is None else imprecise
-                    imprecise[block] = own
+        if self._kernel_rows is None:
+            return self._refine(np.full(rows.shape, np.inf), rows >= 0, queries, rows)
+        result, imprecise = self.metric.fast(queries.for_kernel, self._kernel_rows, rows)
         return result if imprecise is None else self._refine(result, imprecise, queries, rows)
-
-    def _fast_when_widened(self, queries: Floats, rows: Ints) -> tuple[Doubles, Mask | None]:
-        """Faiss has no kernel for chosen narrow rows, so a float32 copy of these stands in."""
-        chosen = rows.ravel()
-        if chosen.size and chosen.item(chosen.argmin()) >= 0:
-            places = np.arange(chosen.size)
-        else:
-            real = (chosen >= 0).nonzero()[0]
-            if not len(real):
-                return np.full(rows.shape, np.inf), None
-            places, chosen = np.full(chosen.size, -1), chosen.take(real)
-            places[real] = np.arange(len(real))
-        values = self.read(chosen)
-        factors = None if self._factors is None else self._factors.take(chosen)
-        stored = KernelRows(values, faiss.swig_ptr(values), factors)
-        return self.metric.fast(queries, stored, places.reshape(rows.shape))
 
     def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
         """Measure some of the pairs in float64."""
@@ -159,3 +135,11 @@ class Vectors:
             right = self.read(rows[block]).astype(np.float64, copy=False)
             result[block] = self.metric.paired(left, right)
         return result
+
+
+def _scaled(widen: Widen, scale: Scale, result: Singles, values: Numbers) -> None:
+    widen(result, values)
+    rows = result.reshape(-1, result.shape[-1])
+    step = max(NUMBERS_PER_BLOCK // rows.shape[1], 1)  # float64 copies stay small
+    for start in range(0, len(rows), step):
+        rows[start : start + step] = scale.apply(rows[start : start + step])
