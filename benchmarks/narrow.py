@@ -127,6 +127,7 @@ def faiss_searches(kind, rows):
         index.cp.niter, index.cp.min_points_per_centroid = 8, 1
         index.cp.max_points_per_centroid = 32
         index.train(rows)
+        faiss.downcast_IndexBinary(index.quantizer).use_heap = False
         efforts = [faiss.SearchParametersIVF(nprobe=step) for step in steps]
     elif kind == "hnsw":
         index.hnsw.efConstruction = 80

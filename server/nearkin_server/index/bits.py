@@ -22,6 +22,7 @@ from nearkin_server.space.vectors import Queries, Vectors
 
 _RESULTS_AT_ONCE = 1 << 20
 _BYTES_PER_BLOCK = 1 << 22
+_COUNTED_BITS = 512
 # What it costs to ask a mask about one row, for each query; and to copy one row, for all of them.
 _ASKING_SECONDS = 2.2e-9
 _COPYING_SECONDS = 6e-9
@@ -104,6 +105,8 @@ class BitIvf(BinaryIndex, InvertedFile):
 
     def __init__(self, index: Any) -> None:
         super().__init__(index)
+        # Counting picks dozens of lists faster than a heap, but keeps room for each distance.
+        faiss.downcast_IndexBinary(index.quantizer).use_heap = index.d > _COUNTED_BITS
         pair = _pair_seconds(index.code_size)
         self._setup_seconds = 3e-6 + index.nlist * pair
         self._list_seconds = 1.5e-7 + index.ntotal / index.nlist * pair

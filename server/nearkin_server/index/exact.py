@@ -21,6 +21,7 @@ _PAIRS_AT_ONCE = 1 << 21
 _DIRECT_NUMBERS = 32
 _TREE_NORMS = {"l1": 1, "l2": 2}
 _NUMBERS_PER_BLOCK = 1 << 22
+_NUMBERS_PER_QUERY = 1 << 14
 # Proposing costs about this much before it looks at a row.
 _SETUP_SECONDS = 8e-5
 # How far a direction that is computed in float64 can be from the true one.
@@ -189,7 +190,9 @@ class Flat(Exact):
             scores, rows = self._kernel(mapped, whole[0], terms, fetch_k)
         else:
             best = faiss.ResultHeap(queries.size, fetch_k)
-            step = max(_NUMBERS_PER_BLOCK // self.vectors.dim, fetch_k)
+            # For a few queries, reading is most of the work, so the blocks stay in the cache.
+            numbers = min(_NUMBERS_PER_QUERY * (queries.size + 8), _NUMBERS_PER_BLOCK)
+            step = max(numbers // self.vectors.dim, fetch_k)
             for start in range(0, allowed.count, step):
                 some = allowed.rows[start : start + step]
                 block = (whole[0][some], whole[1][some]) if whole else self._block(some)
