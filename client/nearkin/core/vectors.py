@@ -78,6 +78,10 @@ class RowFormat(NamedTuple):
         """The rows that these bytes hold, without a copy."""
         return np.frombuffer(buffer, self.dtype).reshape(-1, self.width)
 
+    def plain(self, values: Numbers) -> Floats:
+        """These rows as a float for each dimension, which no collection takes for packed bits."""
+        return widened(np.unpackbits(values, axis=1, count=self.dim) if self.is_bits else values)
+
     def conform(self, matrix: Matrix, feature_names: Sequence[str], what: str) -> Numbers:
         """The vectors in this format, and in a collection's order of features."""
         if self.is_bits:
