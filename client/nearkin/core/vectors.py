@@ -2,6 +2,7 @@
 checks with it a whole call that it has to split."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -240,6 +241,9 @@ def _feature_order(given: Sequence[str], known: Sequence[str], what: str) -> lis
         [(name, _)] = Counter(given).most_common(1)
         raise InvalidArgument(f"{what}: two features are named {quoted(name)}")
     if known and position.keys() != set(known):
+        # A file with no header leaves only the places of its features, which fit any names.
+        if all(re.fullmatch(r"column \d+", name) for name in known):
+            return list(range(len(given)))
         missing, extra = set(known) - position.keys(), position.keys() - set(known)
         raise InvalidArgument(
             f"{what}: the features differ from the collection's: "

@@ -70,7 +70,6 @@ def library_of(kind: str) -> str:
 
 def build(spec: BuildSpec, threads: int = 1) -> Built:
     settings = spec.settings
-
     vectors = Vectors.measured(settings.point_format.view(np.memmap(spec.rows, mode="r")), settings)
     remembered = None
     if spec.remembered:
