@@ -31,6 +31,7 @@ from nearkin.v1 import search_pb2
 from nearkin_server.cli.launch import COMMAND, ServerProcess
 
 CALLERS, ROUNDS, SECONDS = 8, 5, 2
+WARM_UP_SECONDS = 0.3
 WITHOUT_GATHERING = """
 import runpy
 from nearkin_server.transport.gathering import Gatherer
@@ -101,7 +102,8 @@ def h2load(url, flags, bodies, least_bytes):
 
         vary()
         # The warm-up covers the time in which the others start.
-        command = ["h2load", *flags, "-D", f"{SECONDS}s", "--warm-up-time", "300ms"]
+        warm_up = f"{WARM_UP_SECONDS * 1000:.0f}ms"
+        command = ["h2load", *flags, "-D", f"{SECONDS}s", "--warm-up-time", warm_up]
         runs = [
             subprocess.Popen(
                 [*command, "-d", file.name, url + path("Search")], stdout=subprocess.PIPE

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import tarfile
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import pytest
 import nearkin
 from nearkin import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 from nearkin_server.collection.check import check_directory
+from nearkin_server.shard.optimizer import policy
 from nearkin_server.storage.changes import Counter
 from nearkin_server.storage.sqlite import ReadOnlySqlite, writable
 from tests import support
@@ -284,6 +286,27 @@ def test_a_kill_while_a_log_is_replaced_by_its_copy_loses_nothing(directory, is_
         with nearkin.open(directory, read_only=read_only) as db:
             assert db.collection("shop").count() == len(ROWS) - 1
     assert not Path(copy).exists()
+
+
+def test_a_directory_that_is_replaced_by_an_older_copy_is_followed(directory, indexed, tmp_path):
+    kill_after_a_write(directory)
+    with nearkin.open(directory, read_only=True) as db:
+        assert db.collection("shop").count() == len(ROWS) - 1
+        older = shutil.copytree(indexed, tmp_path / "older")
+        directory.rename(tmp_path / "newer")
+        older.rename(directory)
+        support.eventually(lambda: db.collection("shop").count() == len(ROWS), 10)
+
+
+def test_the_writer_indexes_during_a_load_that_only_another_process_searches(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy, "LOAD_PAUSE", 1000)
+    with nearkin.open(tmp_path) as writer, nearkin.open(tmp_path, read_only=True) as reader:
+        shop = writer.create_collection("shop", 16, index="ivf")
+        shop.add(ROWS)
+        time.sleep(0.3)
+        assert shop.info().unindexed_rows == len(ROWS)
+        reader.collection("shop").search(QUERIES[0])
+        support.eventually(lambda: not reader.collection("shop").info().unindexed_rows, 30)
 
 
 def test_damage_is_named(directory):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +17,14 @@ from nearkin_server.collection.naming import NewCollection
 from nearkin_server.collection.status import Status, status_of
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.segment.segment import Segment
+from nearkin_server.shard.optimizer.policy import SERVING_SECONDS
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.protocol import Reader
 from nearkin_server.shard.reader import ShardKey, ShardReader
 from nearkin_server.storage.catalogue import Names
 from nearkin_server.storage.database import Execute
 from nearkin_server.storage.directory import ReadOnlyDirectory
+from nearkin_server.storage.searched import SearchedMark
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ class ReadOnlyCollection(Collection):
             log.database.close()
             raise
         self._checker = RecallChecker()
+        self._mark: SearchedMark | None = None
 
     def catch_up(self) -> None:
         """Take in every write that has been acknowledged."""
@@ -70,21 +74,29 @@ class ReadOnlyCollection(Collection):
         The log is left to the next read, so that an idle process does not repeat a whole load.
         """
         if (seen := self._counter.read()) != self._manifest_seen:
-            if self.log.manifest_version(0) != self.shard.manifest.version:
-                self.shard.reload()
-                release_freed()
+            # Damage stays, so it is not met again until the next change. A read will report it.
+            with suppress(DataLoss):
+                if self.log.manifest_version(0) != self.shard.manifest.version:
+                    self.shard.reload()
+                    release_freed()
             self._manifest_seen = seen
 
-    def check_recall(self) -> None:
-        if self._checker.is_due(segments := self.shard.snapshot.segments):
+    def watch_searches(self) -> None:
+        """Tell the writer whether there are any, and check their recall."""
+        segments, since = self.shard.snapshot.segments, time.monotonic() - SERVING_SECONDS
+        if not any(segment.data.last_search > since for segment in segments):
+            self._mark = None
+        elif self._mark is None:
+            with suppress(OSError):  # The writer is looking for marks, or has dropped it.
+                self._mark = SearchedMark(self.shard.store.files)
+        if self._checker.is_due(segments):
             self._checker.check(segments)
 
     def reader(self, pinned: bool = False) -> Reader:
         return self.shard.snapshot
 
     def status(self) -> Status:
-        with suppress(DataLoss):  # If it has just been dropped, its last state is told.
-            self.follow_manifest()
+        self.follow_manifest()
         return status_of(self.shard, None)
 
     def wait_until_indexed(self, position: int, seconds: float) -> bool:
@@ -177,12 +189,12 @@ class ReadOnlyEngine(Engine):
     def follow(self) -> None:
         """Serve the collections that are named, each from its latest manifest."""
         with self._following:
-            self._directory.changes.map_again()
+            is_replaced = self._directory.changes.map_again()
             # These are listed before the catalogue is read, or a new one could pass for dropped.
             known = list(self._opening)
             uids = set(self.names().uids.values())
             for uid in known:
-                if uid not in uids:
+                if is_replaced or uid not in uids:
                     self._forget(uid)
             for uid in uids:
                 with suppress(NearkinError, OSError):  # A read will meet it too, and report it.
@@ -227,16 +239,16 @@ class ReadOnlyEngine(Engine):
             try:
                 with workers.Allowance(alone=True):
                     self.follow()
-                    self._check_recall()
+                    self._watch_searches()
                 is_failing = False
             except Exception:
                 if not is_failing:
                     logger.exception("%s cannot be followed", self._directory.path)
                 is_failing = True
 
-    def _check_recall(self) -> None:
+    def _watch_searches(self) -> None:
         for collection in self._collections.copy().values():
-            collection.check_recall()
+            collection.watch_searches()
 
     def _lay_out(self, new: NewCollection, execute: Execute) -> None:
         refuse("a new collection")

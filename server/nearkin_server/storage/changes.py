@@ -13,6 +13,7 @@ import itertools
 import mmap
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -28,7 +29,7 @@ class Changes:
     """The counters of one directory. A `Directory` makes it, and any thread may use it."""
 
     def __init__(self, path: Path, writable: bool) -> None:
-        self._path = str(path)
+        self._path = path
         self._numbers: memoryview | None = None
         self._inode: int | None = None
         if not writable:
@@ -48,24 +49,26 @@ class Changes:
         return Counter(self, 1 + xxhash.xxh3_64_intdigest(uid.encode()) % (_COUNTERS - 1))
 
     def read(self, place: int) -> int:
-        numbers = self._numbers or self.map_again()
-        return numbers[place] if numbers else _ABSENT
+        if self._numbers is None:
+            self.map_again()
+        numbers = self._numbers
+        return _ABSENT if numbers is None else numbers[place]
 
     def change(self, place: int) -> None:
         if numbers := self._numbers:  # A write that comes after the close commits nothing.
             numbers[place] = next(self._next)
 
-    def map_again(self) -> memoryview | None:
-        """For a reader: follow the file if it is new, as when a directory has been replaced."""
-        try:
-            status = os.stat(self._path)  # noqa: PTH116  `Path` would double the time of this.
+    def map_again(self) -> bool:
+        """For a reader: map the file if it is new. Returns whether it has taken another's place,
+        as it does when the whole directory is replaced."""
+        before = self._inode
+        with suppress(FileNotFoundError):
+            status = self._path.stat()
             if status.st_ino != self._inode and status.st_size >= _BYTES:
-                with Path(self._path).open("rb") as file:
+                with self._path.open("rb") as file:
                     mapped = mmap.mmap(file.fileno(), _BYTES, access=mmap.ACCESS_READ)
                 self._numbers, self._inode = memoryview(mapped).cast("q"), status.st_ino
-        except FileNotFoundError:
-            pass
-        return self._numbers
+        return before not in (None, self._inode)
 
     def close(self) -> None:
         self._numbers = self._inode = None

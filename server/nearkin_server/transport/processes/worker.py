@@ -14,6 +14,7 @@ from typing import Any
 
 import uvloop
 
+from nearkin.core.threads import DaemonPool
 from nearkin_server import logs
 from nearkin_server.collection.engine import Engine
 from nearkin_server.memory import MemoryBudget
@@ -38,6 +39,8 @@ class _Worker:
         self._engine, self._node_methods = engine, node_methods
         self._monitor, self._board = monitor, board
         self._ports = AsyncExitStack()
+        # Loading may take long, and must not take the threads that show that this process lives.
+        self._following = DaemonPool(1, "nearkin-load")
         self._last_gathered = time.monotonic()
 
     async def serve(self, end: socket.socket) -> None:
@@ -57,7 +60,7 @@ class _Worker:
                 await self._ports.enter_async_context(ports)
                 return None
             case Follow():
-                return await asyncio.to_thread(self._engine.follow)
+                return await asyncio.wrap_future(self._following.submit(self._engine.follow))
             case Gather():
                 return await asyncio.to_thread(self._gather)
             case Count():
