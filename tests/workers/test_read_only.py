@@ -298,15 +298,16 @@ def test_a_directory_that_is_replaced_by_an_older_copy_is_followed(directory, in
         support.eventually(lambda: db.collection("shop").count() == len(ROWS), 10)
 
 
-def test_the_writer_indexes_during_a_load_that_only_another_process_searches(tmp_path, monkeypatch):
+def test_the_writer_merges_during_a_load_that_only_another_process_searches(tmp_path, monkeypatch):
     monkeypatch.setattr(policy, "LOAD_PAUSE", 1000)
     with nearkin.open(tmp_path) as writer, nearkin.open(tmp_path, read_only=True) as reader:
-        shop = writer.create_collection("shop", 16, index="ivf")
-        shop.add(ROWS)
+        shop = writer.create_collection("shop", 16, index="flat")
+        shop.add(ROWS[:2500])
+        shop.add(ROWS[2500:])
         time.sleep(0.3)
-        assert shop.info().unindexed_rows == len(ROWS)
+        assert shop.info().segments == 2
         reader.collection("shop").search(QUERIES[0])
-        support.eventually(lambda: not reader.collection("shop").info().unindexed_rows, 30)
+        support.eventually(lambda: reader.collection("shop").info().segments == 1, 30)
 
 
 def test_damage_is_named(directory):

@@ -22,6 +22,7 @@ from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.shard.writer import ShardWriter
+from nearkin_server.storage.searched import is_searched_elsewhere
 
 logger = logging.getLogger(__name__)
 
@@ -292,7 +293,8 @@ class Optimizer:
 
     def _is_serving(self) -> bool:
         since = time.monotonic() - policy.SERVING_SECONDS
-        return any(segment.data.last_search > since for segment in self._shard.snapshot.segments)
+        is_searched = any(own.data.last_search > since for own in self._shard.snapshot.segments)
+        return is_searched or is_searched_elsewhere(self._shard.store.files)
 
     def _is_indexed(self, position: int) -> bool:
         shard, due = self._shard, self._due_merge(bulk=False)
