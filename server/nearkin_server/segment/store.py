@@ -125,7 +125,7 @@ class SegmentStore:
         else:
             keys = self._read_columns(files["keys"])
             vectors, values = self._read_matrices(files, verify=True)
-            points = Vectors(values, np.asarray(keys.pop(_LENGTH).array), self._settings.metric)
+            points = Vectors.of(values, np.asarray(keys.pop(_LENGTH).array), self._settings)
             data = SegmentData(vectors, points, keys)
         if "ids" in files and files["ids"] != data.files.get("ids"):
             try:
@@ -198,13 +198,11 @@ class SegmentStore:
         return IdIndex(*np.frombuffer(self.files.read(file, verify), np.int64).reshape(2, -1))
 
     def _read_matrices(self, files: dict[str, File], verify: bool) -> tuple[Floats, Floats]:
-        settings = self._settings
+        formats = {"vectors": self._settings.row_format, "points": self._settings.point_format}
         matrices = {
-            role: np.frombuffer(self.files.read(file, verify), settings.precision).reshape(
-                -1, settings.dim
-            )
+            role: formats[role].view(self.files.read(file, verify))
             for role, file in files.items()
-            if role in ("vectors", "points")
+            if role in formats
         }
         return matrices["vectors"], matrices.get("points", matrices["vectors"])
 
