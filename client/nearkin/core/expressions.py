@@ -4,12 +4,12 @@ import math
 import operator
 from collections.abc import Iterable, Set
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 
-from nearkin.core.columns import DTYPES, Column, as_column, nulls
+from nearkin.core.columns import DTYPES, Column, as_column, nulls, timestamps
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
 
@@ -117,8 +117,8 @@ class Formula(Expression):
             half_life = half_life.total_seconds()
         elif isinstance(half_life, np.timedelta64):
             half_life = _seconds(half_life)
-        what = "the origin of a decay"
-        return Decay(self, as_column([origin], what), _finite(half_life, "half_life"))
+        column = _plain_cell(origin) or as_column([origin], "the origin of a decay")
+        return Decay(self, column, _finite(half_life, "half_life"))
 
     def _compare(self, operator: Operator, value: object) -> Filter:
         return Comparison(self, operator, as_expression(value))
@@ -181,6 +181,8 @@ class Field(Formula):
     def _test(self, operator: Operator, values: Iterable[Any]) -> Filter:
         if type(values) is list and len(values) == 1 and (column := _plain_cell(values[0])):
             return FieldTest(self.name, operator, column, self.path)
+        if type(values) is np.ndarray and (values.dtype, values.ndim) == (DTYPES["int"], 1):
+            return FieldTest(self.name, operator, Column("int", values.copy()), self.path)
         cells = list(values) if isinstance(values, Set) else values
         column = as_column(cells, f"the filter on {self.name!r}")
         if column.present is not None and not column.present.all():
@@ -324,6 +326,8 @@ def as_expression(operand: object) -> Expression:
 
 def _finite(value: object, what: str) -> float:
     """A number, read as a cell is, so that a `Decimal` or a float32 keeps its digits."""
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
     column = _plain_cell(value) or as_column([value], what)
     if column.type not in ("int", "float", "bool"):
         raise InvalidArgument(f"{what} must be a finite number, not {quoted(value)}")
@@ -332,12 +336,14 @@ def _finite(value: object, what: str) -> float:
 
 def _plain_cell(value: object) -> Column | None:
     """The commonest values as a column, in a fraction of the time that `as_column` takes."""
-    if type(value) is float and math.isfinite(value):
+    if isinstance(value, float) and math.isfinite(value):
         return Column("float", np.array([value]))
     if type(value) in (int, np.int64) and -(2**63) <= value < 2**63:  # type: ignore[operator]
         return Column("int", np.array([value], DTYPES["int"]))
     if type(value) is str and len(value) < 256 and value.isascii():
         return Column("string", np.array([value], object))
+    if type(value) is datetime:
+        return Column("timestamp", np.array([timestamps.from_date(value)], DTYPES["timestamp"]))
     return None
 
 

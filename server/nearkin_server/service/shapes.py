@@ -138,8 +138,10 @@ def _kept_shape(handler: Any, request_type: Any, options: bytes) -> Shape[Any, A
     if not (names := _expressions_of(request)):
         return _kept_form(handler, request_type, options)
     blank = request_type.FromString(options)
-    for name in names:
-        clear_fields(getattr(blank, name), VALUE_FIELDS)
+    if "where" in names:
+        clear_fields(blank.where, VALUE_FIELDS)
+    if "boost" in names:  # What a boost costs depends on its size far more than on its terms.
+        blank.boost.constant = 0
     form = _kept_form(handler, request_type, blank.SerializeToString())
     shape: Shape[Any, Any] = handler(request, is_kept=True)
     shape.timing, shape.plain = form.timing, form.plain

@@ -4,11 +4,16 @@ It follows the threshold algorithm of Fagin, Lotem and Naor. A search for the ne
 k-th score, and a distance that every other row is beyond. Another row can then only win with a
 boost that makes up the difference. If few rows have one, they are scored directly, and the result
 is as good as the search was. Otherwise the search is widened.
+
+Proving that no row is left takes several times the width that finds nearly all the winners. So a
+search that has used an index, and is approximate anyway, also stops once the winners that it can
+expect to be missing are fewer than the recall target allows.
 """
 
 import math
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +32,15 @@ from nearkin_server.shard.reading import ColumnReader, Places, SegmentSearch
 from nearkin_server.space.vectors import Queries
 from nearkin_server.widening import WIDENING, widen
 
+T = TypeVar("T")
+
+# The first search is for twice k and this many more, which does for a boost that is about as large
+# as the differences between the nearest distances. At the usual k, every round then stays just within
+# one of the samples that an index is calibrated on.
+_LEAST_MARGIN = 40
+# No query may expect more than this part of the misses that the target allows, from stopping early.
+# Most expect far fewer, and the estimate errs on the high side, which leaves the rest to the index.
+_MISSES_SHARE = 0.8
 # Scoring this many rows directly costs about as much as asking an index for one more.
 _SCORED_PER_SEARCHED = 24
 # An exact search of a segment costs at least as much as scoring this share of its rows.
@@ -52,10 +66,9 @@ class BoostedSearch(SegmentSearch):
     ) -> None:
         """There is no `boost` only if there are no rows."""
         super().__init__(segments, masks, goal, columns)
+        total = sum([allowed.count for allowed in masks])
         self._scorers = {
-            number: _Scorer(
-                segments[number], allowed, SegmentBoost(boost, segments[number]), weight
-            )
+            number: _Scorer(segments[number], allowed, boost, weight, allowed.count / total)
             for number, allowed in self._sources
             if boost
         }
@@ -87,97 +100,188 @@ class BoostedSearch(SegmentSearch):
         return Neighbors(np.full(count, scores.shape[1]), scores.ravel(), columns, plans)
 
 
+class _Searched(NamedTuple):
+    """What a search of some width has shown about each of some queries."""
+
+    queries: Queries
+    #: The best rows so far, with their scores. Scoring further rows improves it in place.
+    best: Found
+    #: A distance that no row which it has not met is within.
+    beyond: Doubles
+    #: The score above which a row is of no use, whatever this segment has.
+    bounds: Doubles
+    #: The distances and the boosts of the rows that it met, nearest first.
+    distances: Doubles
+    boosts: Doubles
+    is_exact: bool
+
+    @property
+    def needed(self) -> Doubles:
+        """The boost with which a row that it has not met could still win."""
+        return self.beyond - np.minimum(self.best.distances[:, -1], self.bounds)
+
+
 class _Scorer:
     """Finds the best allowed rows of one segment. In its results, distances are scores."""
 
     def __init__(
-        self, segment: Segment, allowed: Allowed, boost: SegmentBoost, weight: float
+        self, segment: Segment, allowed: Allowed, boost: Formula, weight: float, share: float
     ) -> None:
+        """`share` is the segment's, of all the allowed rows."""
         self._segment = segment
         self._allowed = allowed
-        self._boost = boost
+        self._boost = SegmentBoost(boost, segment)
         self._weight = weight
+        self._share = share
 
     def best(self, queries: Queries, k: int, goal: Goal, bounds: Doubles, plans: set[str]) -> Found:
         """Up to k rows for each query. It need not find those that score above its bound."""
-        segment, allowed, boost, count = self._segment, self._allowed, self._boost, queries.size
+        segment, allowed, count = self._segment, self._allowed, queries.size
         segment.data.last_search = time.monotonic()
         k = min(k, allowed.count)
-        first_width = 2 * k + 28
+        first_width = 2 * k + _LEAST_MARGIN
         if allowed.count <= _SCORED_PER_SEARCHED * first_width or (count == 1 and segment.is_small):
             plans.add("exact")
             return self._score(queries, allowed.rows, k)
-        result = Found(np.empty((count, k), np.int64), np.empty((count, k)))
+        misses = _MISSES_SHARE * self._share * k * (1 - goal.recall)
+        result: Found | None = None
 
         def attempt(some: Ints, width: int) -> Ints:
-            own, own_plans = queries if len(some) == count else queries.take(some), set[str]()
-            best, beyond = self._search(own, k, width, goal, own_plans)
-            plans.update(own_plans)
-            if width > first_width:
-                best = _union(best, result.take(some))
-            # So many rows cost no more to score than a wider search would.
-            affordable = _SCORED_PER_SEARCHED * width
-            is_exact = own_plans == {"exact"}
-            if is_exact:
-                affordable = max(affordable, int(allowed.count * _EXACT_SHARE))
-            is_last = WIDENING * width > max(_WIDEST, first_width) or affordable >= allowed.count
-            is_open = beyond - np.minimum(best.distances[:, -1], bounds[some]) <= boost.ceiling
-            if is_open.any():
-                must_rank = is_last or is_exact or WIDENING * width > _WIDEST_UNRANKED
-                ranking = boost.ranking() if must_rank else boost.ranking_if_usual(len(some))
-                if ranking:
-                    contest = _Contest(self, ranking, own, best, beyond, bounds[some])
-                    is_open = contest.settle(int(affordable / allowed.share), is_last)
-            result.replace(some, best)
+            nonlocal result
+            is_all = len(some) == count
+            own = (queries, bounds) if is_all else (queries.take(some), bounds[some])
+            searched = self._search(*own, k, width, goal, plans)
+            if result and width > first_width:
+                searched = searched._replace(best=searched.best.union(result.take(some)))
+            is_open = self._settle(searched, misses)
+            if is_all:
+                result = searched.best
+            else:
+                result = result or Found(np.empty((count, k), np.int64), np.empty((count, k)))
+                result.replace(some, searched.best)
             return some[is_open]
 
         widen(attempt, np.arange(count), first_width)
+        assert result
         return result
 
     def _search(
-        self, queries: Queries, k: int, width: int, goal: Goal, plans: set[str]
-    ) -> tuple[Found, Doubles]:
-        """The best k of each query's nearest rows, and a distance that no other row is within."""
-        rows, distances = self._segment.searcher.nearest(queries, width, self._allowed, goal, plans)
-        distances = weighted(distances, self._weight)
-        scores = distances - self._boost.values(rows)
+        self, queries: Queries, bounds: Doubles, k: int, width: int, goal: Goal, plans: set[str]
+    ) -> _Searched:
+        used = set[str]()
+        rows, distances = self._segment.searcher.nearest(queries, width, self._allowed, goal, used)
+        plans.update(used)
+        distances, boosts = weighted(distances, self._weight), self._boost.values(rows)
+        scores = distances - boosts
         places = smallest_at(rows, scores, k)
-        beyond = distances[:, -1]
-        if plans != {"exact"}:
+        beyond, is_exact = distances[:, -1], used == {"exact"}
+        if not is_exact:
             # An index's recall is a mean over its results, and is lowest at their far end. Where
             # the winners come from there, only the near half counts as having been searched.
             is_deep = (places % width).sum(axis=1) > k * width // 2
             beyond = np.where(is_deep, distances[:, width // 2], beyond)
-        return Found(rows.take(places), scores.take(places)), beyond
+        best = Found(rows.take(places), scores.take(places))
+        return _Searched(queries, best, beyond, bounds, distances, boosts, is_exact)
 
-    def improve(
-        self, queries: Queries, best: Found, rows: Ints | None, ceilings: Doubles | float
-    ) -> Found:
-        """Add any of these rows, or of all, that beat `best`. No boost is above its ceiling."""
-        allowed, k = self._allowed, best.rows.shape[1]
+    def _settle(self, searched: _Searched, misses: float) -> Mask:
+        """Let the most boosted rows compete, and tell which queries need a wider search."""
+        allowed, boost, width = self._allowed, self._boost, searched.distances.shape[1]
+        needed = searched.needed
+        is_open = needed <= boost.ceiling
+        if not is_open.any():
+            return is_open
+        # So many rows cost no more to score than a wider search would.
+        affordable = _SCORED_PER_SEARCHED * width
+        if searched.is_exact:
+            affordable = max(affordable, int(allowed.count * _EXACT_SHARE))
+        is_last = WIDENING * width > _WIDEST or affordable >= allowed.count
+        must_rank = is_last or searched.is_exact or WIDENING * width > _WIDEST_UNRANKED
+        ranking = boost.ranking() if must_rank else boost.ranking_if_usual(len(needed))
+        if ranking is None:
+            return is_open
+        affordable = int(affordable / allowed.share)
+        rivals = ranking.rivals(needed)
+        is_open = rivals > affordable
+        if is_open.any():
+            is_open &= ~self._is_good_enough(searched, ranking, 0, misses)
+            rivals[(rivals > affordable) & ~is_open] = 0
+        if is_open.any():
+            # The most boosted rows may score so well that few rivals are left.
+            crowded = np.flatnonzero(is_open)
+            self._improve(searched, crowded, *ranking.rows(-math.inf, affordable))
+            left = ranking.rivals(searched.needed)
+            is_open &= left > affordable
+            is_open &= ~self._is_good_enough(searched, ranking, affordable, misses)
+            rivals[crowded] = np.where(is_open & is_last, left, 0)[crowded]
+        if rivals.any():
+            self._score_rivals(searched, ranking, rivals)
+        return is_open & (not is_last)
+
+    def _is_good_enough(
+        self, searched: _Searched, ranking: Ranking, scored: int, misses: float
+    ) -> Mask:
+        """Whether no more than `misses` winners are to be expected among the rows not yet met,
+        once the `scored` most boosted rows have been.
+
+        The number of rows within a distance is taken to go on growing as it did over the far half
+        of the search. Their boosts may be like those of all rows, or like those that the search
+        met, and the worse of the two counts.
+        """
+        distances, width = searched.distances, searched.distances.shape[1]
+        if searched.is_exact:
+            return np.zeros(len(distances), bool)
+        needed = searched.needed[:, None]
+        doubling = np.maximum(distances[:, -1:] - distances[:, width // 2 - 1, None], 1e-100)
+
+        def rows_in_reach(boosts: Doubles) -> Doubles:
+            """For a row with each boost: those near enough to win with it, over those met."""
+            return np.exp2(np.minimum(np.maximum(boosts - needed, 0) / doubling, 64)) - 1
+
+        levels, shares = ranking.histogram(scored)
+        # At worst, a filter keeps all of the most boosted rows.
+        like_all = rows_in_reach(levels) @ shares * (width / self._allowed.share)
+        like_met = rows_in_reach(np.minimum(searched.boosts, levels.max())).sum(axis=1)
+        return np.asarray(np.maximum(like_all, like_met) <= misses)
+
+    def _score_rivals(self, searched: _Searched, ranking: Ranking, rivals: Doubles) -> None:
+        """Queries that have about as many are scored together."""
+        needed, contested = searched.needed, np.flatnonzero(rivals)
+        sizes = np.log2(rivals[contested] + 64).round()
+        for size in set(sizes.tolist()):
+            some = contested[sizes == size]
+            if size == math.inf:
+                self._improve(searched, some, None, ranking.ceiling)
+            else:
+                rows = ranking.rows(needed[some].min(), int(rivals[some].max()))
+                self._improve(searched, some, *rows)
+
+    def _improve(
+        self, searched: _Searched, some: Ints, rows: Ints | None, ceilings: Doubles | float
+    ) -> None:
+        """Let these rows, or all, compete for some queries. No boost is above its ceiling."""
+        allowed, best = self._allowed, searched.best
         if rows is None:
             rows = allowed.rows
         elif allowed.mask is not None:
             is_allowed = allowed.mask.take(rows)
             rows, ceilings = rows[is_allowed], np.asarray(ceilings)[is_allowed]
-        if not len(rows):
-            return best
 
-        def improve(chunk: slice) -> Found:
-            own = Found(best.rows[chunk], best.distances[chunk])
-            distances = self._distances(queries.take(chunk), rows)
-            may_win = np.flatnonzero((distances - ceilings <= own.distances[:, -1:]).any(axis=0))
-            if not len(may_win):
-                return own
-            return _union(own, self._least(distances[:, may_win], rows.take(may_win), k))
+        def improve(chunk: slice) -> None:
+            own = some[chunk]
+            distances = self._distances(searched.queries.take(own), rows)
+            may_win = np.flatnonzero((distances - ceilings <= best.distances[own, -1:]).any(axis=0))
+            if len(may_win):
+                rivals = self._least(distances[:, may_win], rows[may_win], best.rows.shape[1])
+                best.replace(own, _union(best.take(own), rivals))
 
-        return self._in_chunks(improve, queries.size, len(rows))
+        if len(rows):
+            self._in_chunks(improve, len(some), len(rows))
 
     def _score(self, queries: Queries, rows: Ints, k: int) -> Found:
         def score(chunk: slice) -> Found:
             return self._least(self._distances(queries.take(chunk), rows), rows, k)
 
-        return self._in_chunks(score, queries.size, len(rows))
+        return Found.stack(self._in_chunks(score, queries.size, len(rows)))
 
     def _distances(self, queries: Queries, rows: Ints) -> Doubles:
         table = rows[None] if queries.size == 1 else np.tile(rows, (queries.size, 1))
@@ -187,60 +291,9 @@ class _Scorer:
         table = rows[None] if len(distances) == 1 else np.broadcast_to(rows, distances.shape)
         return smallest(table, distances - self._boost.values(rows), min(k, len(rows)))
 
-    def _in_chunks(self, work: Callable[[slice], Found], queries: int, rows: int) -> Found:
+    def _in_chunks(self, work: Callable[[slice], T], queries: int, rows: int) -> list[T]:
         seconds = queries * rows * self._segment.data.points.pair_seconds
-        return Found.stack(
-            workers.in_chunks(work, queries, seconds, max(_PAIRS_AT_ONCE // rows, 1))
-        )
-
-
-class _Contest:
-    """Lets the most boosted rows of a segment compete with the best that a search has found."""
-
-    def __init__(
-        self,
-        scorer: _Scorer,
-        ranking: Ranking,
-        queries: Queries,
-        best: Found,
-        beyond: Doubles,
-        bounds: Doubles,
-    ) -> None:
-        """It improves `best` in place."""
-        self._scorer, self._ranking = scorer, ranking
-        self._queries, self._best, self._beyond, self._bounds = queries, best, beyond, bounds
-
-    def settle(self, affordable: int, is_last: bool) -> Mask:
-        """Score the rivals of each query that has few, or of all if this `is_last`. The result
-        tells which queries are still open."""
-        rivals = self._ranking.rivals(self._needed)
-        if len(crowded := np.flatnonzero(rivals > affordable)):
-            # The most boosted rows may score so well that few rivals are left.
-            self._improve(crowded, -math.inf, affordable)
-            left = self._ranking.rivals(self._needed)[crowded]
-            rivals[crowded] = np.where(left <= affordable, 0, left)
-        is_open = (rivals > affordable) & (not is_last)
-        rivals[is_open] = 0
-        if rivals.any():
-            # Queries with about as many rivals are scored together.
-            sizes = np.where(rivals > 0, np.log2(rivals + 64).round(), 0)
-            for size in np.unique(sizes[sizes > 0]).tolist():
-                some = np.flatnonzero(sizes == size)
-                self._improve(some, self._needed[some].min(), rivals[some].max())
-        return is_open
-
-    @property
-    def _needed(self) -> Doubles:
-        """The boost with which a row that the search has not met could still win."""
-        return self._beyond - np.minimum(self._best.distances[:, -1], self._bounds)
-
-    def _improve(self, some: Ints, least: float, most: float) -> None:
-        queries, best = self._queries.take(some), self._best.take(some)
-        if most == math.inf:
-            better = self._scorer.improve(queries, best, None, self._ranking.ceiling)
-        else:
-            better = self._scorer.improve(queries, best, *self._ranking.rows(least, int(most)))
-        self._best.replace(some, better)
+        return workers.in_chunks(work, queries, seconds, max(_PAIRS_AT_ONCE // rows, 1))
 
 
 def _union(best: Found, other: Found) -> Found:

@@ -29,7 +29,7 @@ from nearkin.v1 import filter_pb2
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ANY_NUMBER_OF_VALUES = ("in", "contains_any", "contains_all")
-#: The fields that hold a tree's values, as against its form.
+#: The fields that hold a filter's values, as against its form.
 VALUE_FIELDS = frozenset(
     ["values", "constant", "origin", "half_life", "from_latitude", "from_longitude"]
 )
@@ -197,7 +197,9 @@ class _Reader:
         if self._values > limits.FILTER_VALUES:
             what = f"the number of values in the {self._what}"
             limits.check(what, self._values, limits.FILTER_VALUES)
-        return check_cells(column, what)
+        # A lone number is the usual case, and needs none of NumPy's reductions.
+        is_plain = column.size == 1 and column.type in ("int", "float", "timestamp")
+        return column if is_plain and math.isfinite(column.values[0]) else check_cells(column, what)
 
 
 def _read_field(message: filter_pb2.FieldValue) -> Field:

@@ -34,29 +34,33 @@ _LEAST_RANKED = 16_384
 # Bounds are widened by this share of their size, for the rounding of their arithmetic.
 _ROUNDING = 1e-9
 _QUICK_ROWS = 4096
+_BINS = 48
 
 
 def compile_boost(boost: Expression, schema: Schema) -> Formula:
     return without_gaps(compile_formula(boost, schema, compile_filter, skips_gaps=True))
 
 
-class _Sorted(NamedTuple):
+class _Sorted:
     """The rows that have the largest boosts, with the origins of decays rounded."""
 
-    #: In ascending order, as `searchsorted` needs them.
-    boosts: Doubles
-    rows: Ints
-    #: No row that was left out has a larger boost.
-    rest: float
-
-    @classmethod
-    def of(cls, boosts: Doubles, rows: Ints | None, kept: int) -> "_Sorted":
-        places, rest = np.arange(len(boosts)), -math.inf
-        if kept < len(boosts):
+    def __init__(self, boosts: Doubles, rows: Ints | None, kept: int) -> None:
+        places, size = np.arange(len(boosts)), len(boosts)
+        #: No row that was left out has a larger boost.
+        self.rest = -math.inf
+        if kept < size:
             places = boosts.argpartition(-kept - 1)[-kept - 1 :]
-            places, rest = places[1:], float(boosts[places[0]])
+            places, self.rest = places[1:], float(boosts[places[0]])
         places = places[boosts[places].argsort()]
-        return cls(boosts[places], places if rows is None else rows[places], rest)
+        #: In ascending order, as `searchsorted` needs them.
+        self.boosts: Doubles = boosts[places]
+        self.rows: Ints = places if rows is None else rows[places]
+        #: A histogram of all the rows, with the finest bins for the largest boosts: the rank at
+        #: which each bin ends, its number of rows, and its largest boost.
+        self.ends = np.unique(np.append(np.geomspace(1, len(places), _BINS).round(), size))
+        self.sizes = np.diff(self.ends, prepend=0)
+        starts = (self.ends - self.sizes).astype(np.int64)
+        self.levels = np.append(self.rest, self.boosts)[len(places) - starts]
 
 
 class Ranking(NamedTuple):
@@ -72,8 +76,17 @@ class Ranking(NamedTuple):
     @property
     def ceiling(self) -> float:
         """No row has a larger boost."""
-        parts = [self.base, self.patched] if self.patched else [self.base]
-        return max(float(part.boosts[-1]) for part in parts) + self.margin
+        return max(float(part.boosts[-1]) for part in self._parts) + self.margin
+
+    def histogram(self, skipped: int) -> tuple[Doubles, Doubles]:
+        """Bounds on the boosts, and the share of the rows that has each. It leaves out about as
+        many rows as `rows` gives for that number, and never more."""
+        levels, sizes = [], []
+        for part in self._parts:
+            first = part.ends.searchsorted(min(skipped, len(part.rows) - 1), "right")
+            levels.append(part.levels[first:])
+            sizes.append(part.sizes[first:])
+        return np.concatenate(levels) + self.margin, np.concatenate(sizes) / self.base.ends[-1]
 
     def rivals(self, least: Doubles) -> Doubles:
         """How many rows may have at least these boosts; infinity if it cannot name them."""
@@ -87,7 +100,8 @@ class Ranking(NamedTuple):
         """The rows that may have at least this boost, and a bound on that of each. If there are
         more than `most`, at least that many of the best."""
         parts = []
-        for boosts, rows, _ in [self.patched, self.base] if self.patched else [self.base]:
+        for part in self._parts:
+            boosts, rows = part.boosts, part.rows
             start = max(int(boosts.searchsorted(least - self.margin)), len(rows) - most)
             parts.append((rows[start:], boosts[start:] + self.margin))
         if len(parts) == 1:
@@ -95,6 +109,10 @@ class Ranking(NamedTuple):
         # Of a row that both lists have, `unique` tells its place in the first.
         rows, places = np.unique(np.concatenate([rows for rows, _ in parts]), return_index=True)
         return rows, np.concatenate([boosts for _, boosts in parts])[places]
+
+    @property
+    def _parts(self) -> list[_Sorted]:
+        return [self.patched, self.base] if self.patched else [self.base]
 
 
 class _Caches(NamedTuple):
@@ -196,14 +214,14 @@ class SegmentBoost:
             lambda name: StoredColumn(segment.column(name).layers[:1]), None, self._is_rounded
         )
         kept = max(int(size * _RANKED_SHARE), _LEAST_RANKED)
-        return _Sorted.of(_values(self._formula, cells, (size,)), None, kept)
+        return _Sorted(_values(self._formula, cells, (size,)), None, kept)
 
     def _sort_patched(self, patches: Sequence[Layer]) -> _Sorted:
         if sum(patch.size for patch in patches) > _QUICK_ROWS:
             workers.leave_event_loop()
         rows = np.unique(np.concatenate([own.rows for own in patches if own.rows is not None]))
         cells = Cells(self._segment.column, rows, self._is_rounded)
-        return _Sorted.of(_values(self._formula, cells, rows.shape), rows, len(rows))
+        return _Sorted(_values(self._formula, cells, rows.shape), rows, len(rows))
 
 
 def _values(formula: Formula, cells: Cells, shape: tuple[int, ...]) -> Doubles:
