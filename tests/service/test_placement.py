@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import nearkin
-from nearkin.core import limits
-from nearkin.v1.search_pb2 import SearchResponse, SimilarResponse
+from nearkin.core import limits, wire
+from nearkin.core.wire.expressions import write_formula
+from nearkin.v1.search_pb2 import SearchRequest, SearchResponse, SimilarResponse
 from nearkin_server import workers
 from nearkin_server.service import dispatch, placement
 from nearkin_server.service.batching import Call
@@ -110,6 +111,27 @@ def test_a_shape_stays_on_the_loop_through_small_writes_but_not_large_ones(serve
     assert is_on_loop()
     shop.add(np.arange(5000)[:, None])
     assert not is_on_loop()
+
+
+def test_a_new_tenant_and_a_new_now_run_on_the_loop(served):
+    shop, ask = served
+    shop.add(np.arange(5000)[:, None], metadata={"tenant": np.arange(5000) % 100})
+    shop.wait_until_indexed()
+
+    def is_on_loop(number):
+        request = SearchRequest()
+        wire.write_filter(request.where, nearkin.col("tenant") == number)
+        write_formula(request.boost, nearkin.col("id").decay(number, 1000))
+        [call] = ask("Search", query(0, where=request.where, boost=request.boost))
+        assert SearchResponse.FromString(call.result).neighbors.ids.ints == [number]
+        return not call.later
+
+    # The first few are timed, and make the field's index.
+    assert not is_on_loop(0)
+    assert list(map(is_on_loop, range(1, 20)))[5:] == [True] * 14
+    shop.delete([4999])
+    shop.add([[9000]], metadata={"tenant": [20]})
+    assert is_on_loop(20)
 
 
 def test_long_text_leaves_the_loop_though_its_shape_is_quick(served):

@@ -35,8 +35,8 @@ from nearkin_server.widening import WIDENING, widen
 T = TypeVar("T")
 
 # The first search is for twice k and this many more, which does for a boost that is about as large
-# as the differences between the nearest distances. At the usual k, every round then stays just within
-# one of the samples that an index is calibrated on.
+# as the differences between the nearest distances. At the usual k, each round then stays just
+# within one of the samples that an index is calibrated on.
 _LEAST_MARGIN = 40
 # No query may expect more than this part of the misses that the target allows, from stopping early.
 # Most expect far fewer, and the estimate errs on the high side, which leaves the rest to the index.
