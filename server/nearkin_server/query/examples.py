@@ -11,7 +11,7 @@ from nearkin.core.vectors import Matrix, lengths
 from nearkin.errors import InvalidArgument
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
-from nearkin_server.query.queries import check_vector_bytes, queries_of, stored_vectors
+from nearkin_server.query.queries import check_vector_bytes, queries_of, source_vectors
 from nearkin_server.shard.protocol import Reader
 from nearkin_server.space.metrics import METRICS, Metric
 from nearkin_server.space.vectors import Queries
@@ -71,7 +71,7 @@ def read_examples(
         raise InvalidArgument(f"the {what} weights must be positive and finite")
     if ids and count:
         check_vector_bytes(origin or reader, count)
-        found, matrix = stored_vectors(origin or reader, ids, skip)
+        found, matrix = source_vectors(reader, origin, ids, skip)
         if len(matrix.values) < count:
             count, weights = len(matrix.values), weights[found] if len(weights) else weights
             bounds = np.concatenate([[0], found.cumsum()])[bounds]

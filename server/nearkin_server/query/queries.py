@@ -39,6 +39,17 @@ def stored_vectors(reader: Reader, ids: Column, skip: bool = False) -> tuple[Mas
     return found, Matrix(rows.matrix.values, reader.state.schema.feature_names)
 
 
+def source_vectors(
+    reader: Reader, origin: Reader | None, ids: Column, skip: bool
+) -> tuple[Mask, Matrix]:
+    """As `stored_vectors`, from `origin` if there is one, to be searched for in `reader`."""
+    found, matrix = stored_vectors(origin or reader, ids, skip)
+    if origin:  # One collection's packed bits must not pass for another's small integers.
+        values = origin.state.schema.settings.row_format.plain(matrix.values)
+        matrix = matrix._replace(values=values)
+    return found, matrix
+
+
 def vectors_of(reader: Reader, ids: Column) -> Vectors:
     """These rows, in the space that is searched."""
     schema = reader.state.schema

@@ -14,7 +14,7 @@ from nearkin_server.query.queries import (
     check_vector_bytes,
     check_volume,
     queries_of,
-    stored_vectors,
+    source_vectors,
 )
 from nearkin_server.shard.protocol import Neighbors, Reader
 from nearkin_server.space.metrics import METRICS
@@ -63,7 +63,7 @@ def similar(
     count = ids.size
     check_vector_bytes(origin or reader, count)
     check_volume(count, pipeline.options.k, reader, pipeline.options.params)
-    found, matrix = stored_vectors(origin or reader, ids, skip)
+    found, matrix = source_vectors(reader, origin, ids, skip)
     queries = queries_of(pipeline.schema, matrix, "the source's vectors")
     if restrictions is not UNRESTRICTED:
         restrictions = restrictions.checked(pipeline.schema, count).for_some(found)
