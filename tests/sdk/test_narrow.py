@@ -61,6 +61,12 @@ def test_searches_measure_the_stored_values(create, rng, dtype, metric, is_scale
     check_hits(shop.search(queries, 7), table)
     check_hits(shop.search(queries[0], 7), table[:1])
     check_hits(shop.search(queries, where=col("label") < 9), np.where(labels < 9, table, np.inf))
+    hits = shop.search(queries[0], 3, vectors=True)
+    assert np.array_equal(hits.vectors[0], as_stored(rows)[hits.ids[0]])
+    boosted = shop.search(queries, boost=0.01 * col("label"))
+    np.testing.assert_allclose(boosted.scores, np.sort(table - 0.01 * labels)[:, :10], 1e-4, 1e-5)
+    second = shop.search(queries[0], 7, after=shop.search(queries[0], 7).cursor)
+    np.testing.assert_allclose(second.distances[0], np.sort(table[0])[7:14], 1e-4, 1e-5)
     ordered = np.unique(table[0])
     radius = (ordered[4] + ordered[5]) / 2
     assert set(shop.within(queries[0], radius).ids[0]) == set(np.flatnonzero(table[0] <= radius))
@@ -79,6 +85,7 @@ def test_searches_measure_the_stored_values(create, rng, dtype, metric, is_scale
     from_mean = narrow.distances(target, rows, metric, settings.get("scale"))
     from_mean[0, :3] = np.inf
     check_hits(shop.recommend([0, 1, 2]), from_mean)
+    check_hits(shop.recommend_batch([[0, 1, 2], [3]]), np.vstack([from_mean, among[3]]))
 
     plain, varied = (shop.search(queries, 5, diversity=own).ids for own in (0, 0.9))
     assert np.array_equal(plain[:, 0], varied[:, 0])
@@ -178,6 +185,18 @@ def test_named_bits_are_matched_by_name(create, rng):
     table = narrow.bit_distances(frame.to_numpy(), frame.to_numpy())
     check_hits(shop.search(frame.iloc[:, ::-1]), table)
     check_hits(shop.similar(range(20), source=other.name), table)
+
+
+def test_a_source_is_read_by_its_dimensions_and_not_by_its_bytes(create):
+    bits, small = create(12, metric="hamming"), create(2, dtype="uint8")
+    longer, plain = create(16, metric="hamming"), create(12, metric="l1")
+    for shop in (bits, small):
+        shop.add(np.array([[128, 16]], np.uint8))
+    for shop, source in [(small, bits), (bits, small), (longer, bits)]:
+        with pytest.raises(InvalidArgument, match="the source's vectors: row 0 has"):
+            shop.similar([0], source=source.name)
+    plain.add([[0] * 12])
+    assert plain.similar([0], source=bits.name).distances.tolist() == [[2]]
 
 
 def test_two_examples_recommend_the_bits_between_them(create):
