@@ -17,7 +17,7 @@ from nearkin.errors import (
     Unauthenticated,
     Unavailable,
 )
-from nearkin.reports import Audit, Evaluation
+from nearkin.reports import Audit, Evaluation, Learning
 from nearkin.results import Classification, CollectionInfo, Hits, Neighbor, Regression, Row, Rows
 from nearkin.scale import Scale
 
@@ -38,6 +38,7 @@ __all__ = [
     "Filter",
     "Hits",
     "InvalidArgument",
+    "Learning",
     "NearkinError",
     "Neighbor",
     "NotFound",

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from nearkin._operations import collections, evaluate, predict, recommending, rows, search
+from nearkin._operations import collections, evaluate, learn, predict, recommending, rows, search
 from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.asynchronous import AsyncNetwork
 from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
@@ -87,6 +87,7 @@ class AsyncCollection(Handle):
     regress = _awaited(predict.regress)
     audit = _awaited(evaluate.audit)
     evaluate = _awaited(evaluate.evaluate)
+    learn = _awaited(learn.learn)
     _next_page = _awaited(rows.next_page)
 
     async def scan(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
-from nearkin._operations import collections, evaluate, predict, recommending, rows, search
+from nearkin._operations import collections, evaluate, learn, predict, recommending, rows, search
 from nearkin._operations.base import PARTS_AT_ONCE, Handle, KnownClasses, Operation, Parts
 from nearkin._transport.blocking import Network, Transport
 from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
@@ -78,6 +78,7 @@ class Collection(Handle):
     regress = _blocking(predict.regress)
     audit = _blocking(evaluate.audit)
     evaluate = _blocking(evaluate.evaluate)
+    learn = _blocking(learn.learn)
     _next_page = _blocking(rows.next_page)
 
     def scan(

@@ -1,4 +1,4 @@
-"""What ``evaluate`` and ``audit`` return."""
+"""What ``evaluate``, ``learn`` and ``audit`` return."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,6 +94,32 @@ class Evaluation:
         if self.task != "classify":
             raise FailedPrecondition('these labels were taken as numbers; use task="classify"')
         return self._cells
+
+
+@dataclass(frozen=True, eq=False)
+class Learning:
+    """What ``learn`` has gained. Every score is of rows that the fit never saw."""
+
+    task: Task
+    scoring: Scoring
+    #: A full linear map, a weight for each feature, or the plain space if neither helped.
+    method: Literal["matrix", "weights", "plain"]
+    #: The number of dimensions that the new collection searches.
+    dim: int
+    #: The number of rows that were scored.
+    rows: int
+    #: The score of always guessing, that of the plain space, and that of the new collection.
+    baseline: float
+    score_before: float
+    score: float
+    #: The new collection's default vote.
+    k: int
+    vote: str
+    temperature: float | None
+    balanced: bool
+    #: Each feature's share of the spread in the learned space, largest first, by its name or else
+    #: its number. It is empty for the plain space.
+    importance: dict[str | int, float] = field(repr=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from scipy import sparse
 from nearkin import InvalidArgument
 from nearkin.core import limits
 from nearkin.core.columns import as_column, as_columns, as_ids
-from nearkin.core.vector_input import as_matrix
+from nearkin.core.vector_input import as_matrix, as_numbers
 
 NOON = datetime(2026, 5, 1, 12, tzinfo=UTC)
 ROWS = [[0.5, 1.5], [2.5, 0.25]]
@@ -226,7 +226,7 @@ def test_every_form_of_vectors_without_names(rows):
 )
 def test_bad_vectors_are_named(vectors, message):
     with pytest.raises(InvalidArgument, match=f"queries.*{message}"):
-        as_matrix(vectors, "queries")
+        as_numbers(as_matrix(vectors, "queries"), False, "queries")
 
 
 def test_narrow_numbers_stay_narrow():

@@ -80,7 +80,7 @@ def test_coverage_holds_for_a_small_class(local, rng):
 
 
 def test_a_class_that_a_random_sample_would_miss_is_calibrated(local, rng, monkeypatch):
-    monkeypatch.setattr("nearkin_server.query.predictions._CALIBRATION_ROWS", 400)
+    monkeypatch.setattr("nearkin_server.query.predicting.predictions._CALIBRATION_ROWS", 400)
     shares = []
     for name in "abcd":  # The sample of 400 alone would have 6 rows of the small class.
         (rows, labels), (queries, truth) = customers(rng, 8000, 0.015), customers(rng, 300, 1)

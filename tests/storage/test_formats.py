@@ -15,6 +15,7 @@ from nearkin_server.collection.check import check_directory
 from nearkin_server.service import archive
 from nearkin_server.service.tokens import request_of
 from nearkin_server.shard.partition import shard_of
+from nearkin_server.storage import scales
 from nearkin_server.storage.entries import CollectionState
 from nearkin_server.storage.records import SegmentRecord
 
@@ -53,12 +54,12 @@ def test_a_kill_at_any_step_of_an_upgrade_loses_nothing(tmp_path, monkeypatch):
 
 def test_records_keep_their_stored_names():
     settings = {"dim": 1, "metric": "l1", "index": "ivf", "recall": 0.9, "dtype": "float64"}
-    settings |= {"scale": ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"]], "shards": 2, "replicas": 3}
+    settings |= {"scale": "apart", "shards": 2, "replicas": 3}
     state = {
         "schema": {
             "settings": settings,
             "types": {"id": "int", "size": "int"},
-            "feature_names": ["x"],
+            "feature_names": [],
             "declared": True,
             "tentative": ["size"],
         },
@@ -88,8 +89,18 @@ def test_records_keep_their_stored_names():
             "evidence": ["v", 7, "g"],
         },
     }
-    for kind, stored in (CollectionState, state), (SegmentRecord, segment):
-        assert json.loads(json.dumps(kind.from_json(stored).to_json())) == stored
+    encoding = {"type": "string", "marks_gaps": True, "categories": ["a"], "periods": []}
+    map = {"centre": "AAAAAAAA8D8AAAAAAAAAQA==", "matrix": "AACAPwAAAEA=", "shape": [2, 1]}
+    map |= {"normalises": True, "held_out": 0.25}
+    scale = ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"], [encoding], map]
+    read_state = CollectionState.from_json(state, lambda: scales.from_json(scale))
+    assert read_state.schema.feature_names == ("x",)
+    for written, stored in [
+        (read_state.to_json(), state),
+        (scales.to_json(read_state.schema.settings.scale), scale),
+        (SegmentRecord.from_json(segment).to_json(), segment),
+    ]:
+        assert json.loads(json.dumps(written)) == stored
     assert request_of(DeleteRequest(request_id="a")).digest == "DeleteRequest05bdb7cc5fd0bb04"
 
 

@@ -180,7 +180,7 @@ def test_an_entry_is_decoded_as_it_was_in_either_encoding(size):
         {name: as_column(cells, name) for name, cells in columns.items()}, Matrix(vectors)
     )
     entry = Entry("put", batch, CollectionState(Schema(Settings(2), {"a\n": "int"}), position=3))
-    decoded = Entry.decode(bytes(entry.encode()))
+    decoded = Entry.decode(bytes(entry.encode()), read_scale=None)
     assert (decoded.action, decoded.state) == (entry.action, entry.state)
     assert np.array_equal(decoded.batch.matrix.values, vectors)
     assert {name: own.to_array().tolist() for name, own in decoded.batch.columns.items()} == columns

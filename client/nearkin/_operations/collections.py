@@ -1,7 +1,7 @@
 """Operations on collections as wholes."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -26,7 +26,7 @@ _SYNONYMS = {"euclidean": "l2", "manhattan": "l1"}
 def create_collection(
     client: Any,
     name: str,
-    dim: int,
+    dim: int | None = None,
     *,
     metric: MetricName | Literal["euclidean", "manhattan"] | None = None,
     index: IndexKind | None = None,
@@ -50,12 +50,15 @@ def create_collection(
         fields: The type of each metadata field, as in ``{"price": "float"}``. Writes can then
             name no other field. Without it, each write adds the fields that it names.
         scale: Standardise the features of rows and queries, as ``Scale.fit(X)`` measured them.
+            It gives ``dim``. If it was fitted on a table, rows may have its gaps, text and dates.
         shards: On a cluster, the number of parts that the rows are split into; 1 by default.
         replicas: On a cluster, the number of nodes that serve each part; 1 by default.
         exist_ok: Return an existing collection, unless a setting stated here differs.
     """
+    if dim is None and scale is None:
+        raise InvalidArgument("a collection needs dim, or a scale that gives it")
     settings = pb.Settings(
-        dim=integer("dim", dim, limits.DIM),
+        dim=0 if dim is None else integer("dim", dim, limits.DIM),
         metric=wire.METRIC.number(_SYNONYMS.get(str(metric), metric)),
         index=wire.INDEX.number(index),
         recall=None if recall is None else number("recall", recall),
@@ -199,7 +202,7 @@ def wait_until_indexed(self: Handle, *, timeout: float = 3600) -> Operation[None
 
     Searches are right without this; it only makes them fast.
     """
-    yield from _poll("WaitUntilIndexed", pb.WaitUntilIndexedRequest(collection=self.name), timeout)
+    yield from poll("WaitUntilIndexed", pb.WaitUntilIndexedRequest(collection=self.name), timeout)
 
 
 def optimize(self: Handle, *, timeout: float = 86400) -> Operation[None]:
@@ -207,7 +210,7 @@ def optimize(self: Handle, *, timeout: float = 86400) -> Operation[None]:
 
     It returns when that is done. Reads and writes go on meanwhile.
     """
-    yield from _poll("Optimize", pb.OptimizeRequest(collection=self.name), timeout)
+    yield from poll("Optimize", pb.OptimizeRequest(collection=self.name), timeout)
 
 
 def catalogue() -> Operation[pb.ListCollectionsResponse]:
@@ -237,13 +240,16 @@ def _state(name: str) -> Operation[pb.CollectionInfo]:
     return response.info
 
 
-def _poll(
-    method: str, request: pb.WaitUntilIndexedRequest | pb.OptimizeRequest, timeout: float
-) -> Operation[None]:
+def poll(
+    method: str, request: Any, timeout: float, tell: Callable[[Any], None] = lambda response: None
+) -> Operation[Any]:
+    """Repeat a request with each token that it gets, and return the response that has none."""
     if not number("timeout", timeout) > 0:
         raise InvalidArgument(f"timeout must be above 0, but is {timeout}")
     deadline = time.monotonic() + timeout
-    while token := (yield Rpc(method, request)).token:
+    while (response := (yield Rpc(method, request))).token:
+        tell(response)
         if time.monotonic() > deadline:
             raise DeadlineExceeded(f"not done after {timeout:g} s; the server goes on working")
-        request.token = token
+        request.token = response.token
+    return response

@@ -79,7 +79,10 @@ def ids_field(method: str, ids: Column) -> bytes:
 
 
 def with_queries(method: str, options: bytes, queries: Matrix) -> bytes:
-    values, names = queries
+    values, names, cells = queries
+    if cells:
+        wire.write_matrix(message := data_pb2.Vectors(), queries)
+        return options + field(method, "queries", message.SerializeToString())
     start = _queries_start(method, values.shape, values.dtype, names)
     return b"".join((options, start, np.ascontiguousarray(values)))  # type: ignore[arg-type]
 

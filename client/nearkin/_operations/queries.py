@@ -59,17 +59,17 @@ def ask(
     extras: Sequence[PerQuery] = (),
 ) -> Operation[list[Any]]:
     """Send a request with these options and queries, in as many parts as it takes."""
-    values, names = queries
+    values = queries.values
     count = len(values)
     small = is_small(count, k)
-    if small and values.nbytes < REQUEST_BYTES and not extras:
+    if small and values.nbytes < REQUEST_BYTES and not (extras or queries.cells):
         return [(yield Rpc(method, with_queries(method, options, queries), timeout, True))]
     most = _PART_BYTES // max(values[:1].nbytes, 1) + 1
-    runs = runs_of(np.full(count, values[:1].nbytes), k, extras, most)
+    runs = runs_of(queries.row_bytes(), k, extras, most)
 
     def part(run: slice) -> Rpc:
         own = options + fields_of(extras, method, run)
-        return Rpc(method, with_queries(method, own, Matrix(values[run], names)), timeout, small)
+        return Rpc(method, with_queries(method, own, queries.take(run)), timeout, small)
 
     if len(runs) == 1:
         return [(yield part(runs[0]))]

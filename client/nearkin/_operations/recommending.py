@@ -21,7 +21,7 @@ from nearkin.core.columns.cells import is_null
 from nearkin.core.columns.reading import check_ordered, is_lone
 from nearkin.core.expressions import Expression, Filter
 from nearkin.core.rpc import Rpc, is_small
-from nearkin.core.vector_input import as_matrix
+from nearkin.core.vector_input import as_matrix, stack_tables
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin.results import Hits
@@ -221,11 +221,14 @@ def _has_vectors(lists: Any) -> bool:
 def _stacked(matrices: Any, what: str) -> tuple[Matrix, NDArray[np.int64]]:
     parts = [as_matrix([] if is_null(own) else own, what) for own in matrices]
     filled = [part for part in parts if len(part.values)] or [as_matrix([], what)]
+    bounds = bounds_of([len(part.values) for part in parts])
+    if any(part.cells for part in filled):
+        return stack_tables(filled, what), bounds
     forms = {(part.values.shape[1], part.values.dtype == np.uint8, part.names) for part in filled}
     if len(forms) > 1:
         raise InvalidArgument(f"{what} must have vectors of one length and kind for every user")
     values = np.concatenate([part.values for part in filled])
-    return filled[0]._replace(values=values), bounds_of([len(part.values) for part in parts])
+    return filled[0]._replace(values=values), bounds
 
 
 def _lone_examples(what: str, examples: Any, weights: Any) -> bytes:

@@ -1,6 +1,6 @@
 """What a collection is: its settings, and the schema that writes add to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -23,13 +23,16 @@ from nearkin.core.columns import (
     leaves_type_open,
     wider_type,
 )
+from nearkin.core.vector_input import as_numbers
 from nearkin.core.vectors import (
+    FLOAT32,
     STORED_DTYPES,
     Dtype,
     Matrix,
     Numbers,
     RowFormat,
     checked_lengths,
+    feature_order,
     widened,
 )
 from nearkin.errors import InvalidArgument
@@ -64,7 +67,14 @@ class Settings:
     @cached_property
     def point_format(self) -> RowFormat:
         """That of the rows which are searched, `Points.values`."""
+        if self.scale and not self.scale.is_plain:
+            return RowFormat(self.scale.searched_dim, FLOAT32)
         return self.row_format
+
+    @cached_property
+    def table(self) -> Mapping[str, ColumnType]:
+        """The fields that rows are encoded from, if they are a table with text or dates."""
+        return self.scale.fields if self.scale else {}
 
     @cached_property
     def input_query_format(self) -> RowFormat:
@@ -105,12 +115,12 @@ class Batch(NamedTuple):
         return self.columns[ID].size if self.matrix is None else len(self.matrix.values)
 
     def take(self, rows: slice | NDArray[Any]) -> "Batch":
-        matrix = self.matrix and Matrix(self.matrix.values[rows], self.matrix.names)
+        matrix = self.matrix and self.matrix.take(rows)
         return Batch({name: column.take(rows) for name, column in self.columns.items()}, matrix)
 
     def row_bytes(self) -> NDArray[np.int64]:
         """An upper bound on each row's size in a message."""
-        sizes = np.full(self.size, self.matrix.values[:1].nbytes if self.matrix else 0)
+        sizes = self.matrix.row_bytes() if self.matrix else np.zeros(self.size, np.int64)
         for column in self.columns.values():
             sizes += column.cell_bytes()
         return sizes
@@ -189,11 +199,46 @@ class Schema:
         return self._mapped(matrix, self.settings.input_query_format, what)
 
     def _mapped(self, matrix: Matrix, format: RowFormat, what: str) -> Points:
-        settings = self.settings
-        vectors = values = format.conform(matrix, self.feature_names, what)
-        if settings.scale:
-            values, what = settings.scale.apply(widened(vectors)), f"{what}, once scaled"
-        return Points(vectors, values, checked_lengths(values, settings.metric, what))
+        settings, scale = self.settings, self.settings.scale
+        if matrix.cells or (matrix.names and settings.table):
+            matrix = scale.codes(matrix, what) if scale else as_numbers(matrix, False, what)
+        vectors = format.conform(matrix, self.feature_names, what)
+        if not scale:
+            return Points(vectors, vectors, checked_lengths(vectors, settings.metric, what))
+        values = scale.apply(widened(vectors))
+        try:
+            sizes = checked_lengths(values, settings.metric, f"{what}, once scaled")
+        except InvalidArgument:
+            # A fault in the vectors as they were given is named by its own column.
+            given = np.where(np.isnan(vectors), 0, vectors) if scale.encodings else vectors
+            checked_lengths(given, "l2", what)
+            raise
+        return Points(vectors, values, sizes)
+
+    def with_table(self, batch: Batch) -> Batch:
+        """The rows of a write, with a table's cells both among the columns and as the matrix.
+
+        Vectors without names, as `get` and a backup give them, are made anew from the columns.
+        """
+        scale, matrix, fields = self.settings.scale, batch.matrix, self.settings.table
+        if not (scale and matrix and fields and batch.size):
+            return batch
+        if not matrix.names:
+            if not fields.keys() <= batch.check_sizes().columns.keys():
+                raise InvalidArgument(
+                    f"the collection is a table, so its rows need the named columns "
+                    f"{limits.quoted(list(fields))}"
+                )
+            return batch._replace(matrix=Matrix.of_table({n: batch.columns[n] for n in fields}))
+        self.check_not_features(batch.columns, "be metadata too")
+        feature_order(matrix.names, self.feature_names, "vectors")
+        return Batch({**batch.columns, **scale.cells(matrix, "vectors")}, matrix)
+
+    def check_not_features(self, names: Iterable[str], deed: str) -> None:
+        for name in self.settings.table.keys() & names:
+            raise InvalidArgument(
+                f"{limits.quoted(name)} is one of the table's features, so it cannot {deed}"
+            )
 
     def ids(self, ids: Column, what: str = "ids") -> Column:
         """Check ids that are to be looked up."""

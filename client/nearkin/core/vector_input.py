@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.columns import frames
+from nearkin.core.columns import Column, ColumnType, as_columns, cast_column, concatenate, frames
 from nearkin.core.columns.arrays import as_array, is_array
 from nearkin.core.columns.arrays import untensored as untensored
 from nearkin.core.columns.cells import is_null
@@ -19,16 +19,27 @@ from nearkin.core.vectors import FLOAT32, FLOAT64, INT8, STORED_DTYPES, Floats, 
 from nearkin.errors import InvalidArgument
 
 _NUMBERS = "iufb"
+NUMBER_TYPES: tuple[ColumnType, ...] = ("int", "float", "bool")
+#: What the columns of a table can hold, if they are to be features.
+CELL_TYPES: tuple[ColumnType, ...] = (*NUMBER_TYPES, "string", "timestamp")
 
 
 def as_matrix(vectors: Any, what: str) -> Matrix:
-    """Read what a user gave, without changing a value. One vector is a batch of one."""
+    """Read what a user gave, without changing a value. One vector is a batch of one.
+
+    A table with text, dates or gaps is kept as cells, since only its collection knows if it may.
+    """
     names: tuple[str, ...] = ()
     array = vectors
     if type(vectors) is not np.ndarray or vectors.dtype.kind not in _NUMBERS:
         if isinstance(vectors, Matrix):
             return vectors
-        array, names = _read(vectors, what)
+        try:
+            array, names = _read(vectors, what)
+        except InvalidArgument:
+            if not (columns := _table_cells(vectors, what)):
+                raise
+            return Matrix.of_table(columns)
     if array.dtype != FLOAT32 and array.dtype not in STORED_DTYPES.values():
         # Booleans become int8, since only uint8 may be taken for packed bits.
         array = array.astype(INT8) if array.dtype == bool else _as_floats(array, what)
@@ -37,6 +48,50 @@ def as_matrix(vectors: Any, what: str) -> Matrix:
     if array.ndim != 2:
         raise InvalidArgument(f"{what} must be one vector or a matrix, not shape {array.shape}")
     return Matrix(array, names)
+
+
+def as_numbers(matrix: Matrix, takes_gaps: bool, what: str) -> Matrix:
+    """A matrix without cells. A gap becomes NaN, if it is taken at all."""
+    if not matrix.cells:
+        return matrix
+    values = np.full((len(matrix.values), len(matrix.cells)), np.nan)
+    for place, (name, column) in enumerate(zip(matrix.names, matrix.cells, strict=True)):
+        is_number = column.has_value & (column.type in NUMBER_TYPES)
+        is_wrong = ~is_number & column.has_value if takes_gaps else ~is_number
+        for row in np.flatnonzero(is_wrong)[:1]:
+            raise _not_a_number(column.take(slice(row, row + 1)).to_list()[0], row, name, what)
+        if is_number.any():
+            values[is_number, place] = _as_floats(column.filled, f"{what}[{quoted(name)}]")
+    return Matrix(values, matrix.names)
+
+
+def cells_of(matrix: Matrix) -> Sequence[Column]:
+    """The columns of a table, or those of a matrix, in which NaN is a gap."""
+    if matrix.cells:
+        return matrix.cells
+    return [Column("float", own, ~np.isnan(own)) for own in matrix.values.astype(FLOAT64).T]
+
+
+def stack_tables(tables: Sequence[Matrix], what: str) -> Matrix:
+    """The rows of several tables in turn. Whole numbers beside floats become floats."""
+    if len({frozenset(table.names) for table in tables}) > 1:
+        raise InvalidArgument(f"{what} must have the same columns throughout")
+    parts = [dict(zip(table.names, cells_of(table), strict=True)) for table in tables]
+    columns = {}
+    for name in tables[0].names:
+        types = [part[name].type for part in parts if part[name].has_value.any()]
+        type: ColumnType = "float" if "float" in types or not types else types[0]
+        label = f"{what}[{quoted(name)}]"
+        columns[name] = concatenate([cast_column(part[name], type, label) for part in parts])
+    return Matrix.of_table(columns)
+
+
+def _table_cells(table: Any, what: str) -> dict[str, Column]:
+    """The columns of a table whose cells could all be encoded. Of anything else, none."""
+    frames.wrap(table, what)  # If it cannot be read at all, this names it as the caller does.
+    columns = as_columns(table, what) if is_table(table) and not hasattr(table, "toarray") else {}
+    are_plain = all(column.type in (*CELL_TYPES, "null") for column in columns.values())
+    return columns if are_plain else {}
 
 
 def is_one_vector(vectors: Any) -> bool:

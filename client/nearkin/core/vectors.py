@@ -4,12 +4,13 @@ checks with it a whole call that it has to split."""
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin.core.columns import Column
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
 
@@ -41,6 +42,25 @@ class Matrix(NamedTuple):
     values: Numbers
     #: The names of the features, or none.
     names: tuple[str, ...] = ()
+    #: For a table with text, dates or gaps: the column of each name. `values` then only counts
+    #: the rows, until a collection's scale encodes them.
+    cells: tuple[Column, ...] = ()
+
+    @classmethod
+    def of_table(cls, columns: Mapping[str, Column]) -> "Matrix":
+        """There is at least one column, and all have one size."""
+        cells = tuple(columns.values())
+        return cls(np.empty((cells[0].size, 0), FLOAT32), tuple(columns), cells)
+
+    def take(self, rows: slice | NDArray[Any]) -> "Matrix":
+        return Matrix(self.values[rows], self.names, tuple(own.take(rows) for own in self.cells))
+
+    def row_bytes(self) -> NDArray[np.int64]:
+        """An upper bound on each row's size in a message."""
+        sizes = np.full(len(self.values), self.values[:1].nbytes)
+        for column in self.cells:
+            sizes += column.cell_bytes()
+        return sizes
 
 
 class RowFormat(NamedTuple):
@@ -128,7 +148,7 @@ def conform(
     """The vectors as a collection stores them: in its order of features and at its precision."""
     values = matrix.values
     if matrix.names and matrix.names != feature_names:
-        values = values[:, _feature_order(matrix.names, feature_names, what)]
+        values = values[:, feature_order(matrix.names, feature_names, what)]
     if values.shape[1] != dim:
         if not len(values):
             return np.empty((0, dim), dtype)
@@ -202,7 +222,7 @@ def _as_bits(matrix: Matrix, format: RowFormat, feature_names: Sequence[str], wh
 
     Only uint8 can be bytes, so that bits which are eight times too few are not taken for them.
     """
-    (values, names), dim, width = matrix, format.dim, format.width
+    (values, names, _), dim, width = matrix, format.dim, format.width
     columns = values.shape[1]
     # A single bit has one column either way. Packed, it is 0 or 128.
     is_packed = values.dtype == UINT8 and columns == width and (dim > 1 or (values > 1).any())
@@ -235,7 +255,7 @@ def _first(values: Numbers, is_wrong: NDArray[np.bool_]) -> str:
     return f"row {row}, column {column} is {values[row, column]!s}"
 
 
-def _feature_order(given: Sequence[str], known: Sequence[str], what: str) -> list[int]:
+def feature_order(given: Sequence[str], known: Sequence[str], what: str) -> list[int]:
     position = {name: index for index, name in enumerate(given)}
     if len(position) < len(given):
         [(name, _)] = Counter(given).most_common(1)

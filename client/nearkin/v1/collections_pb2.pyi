@@ -107,7 +107,7 @@ class Settings(google.protobuf.message.Message):
     SHARDS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     dim: builtins.int
-    """The length of each vector; required."""
+    """The length of each vector; required unless there is a scale."""
     metric: Global___Metric.ValueType
     """The distance."""
     index: Global___IndexKind.ValueType
@@ -156,6 +156,8 @@ class Scale(google.protobuf.message.Message):
     MEAN_FIELD_NUMBER: builtins.int
     DEVIATION_FIELD_NUMBER: builtins.int
     FEATURE_NAMES_FIELD_NUMBER: builtins.int
+    ENCODINGS_FIELD_NUMBER: builtins.int
+    MAP_FIELD_NUMBER: builtins.int
     @property
     def mean(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """The mean of each feature."""
@@ -168,16 +170,97 @@ class Scale(google.protobuf.message.Message):
     def feature_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The name of each feature, or none."""
 
+    @property
+    def encodings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Encoding]:
+        """For a table with gaps, text or dates: how each column becomes features."""
+
+    @property
+    def map(self) -> Global___LearnedMap:
+        """What Learn has fitted, which is applied last."""
+
     def __init__(
         self,
         *,
         mean: collections.abc.Iterable[builtins.float] | None = ...,
         deviation: collections.abc.Iterable[builtins.float] | None = ...,
         feature_names: collections.abc.Iterable[builtins.str] | None = ...,
+        encodings: collections.abc.Iterable[Global___Encoding] | None = ...,
+        map: Global___LearnedMap | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deviation", b"deviation", "feature_names", b"feature_names", "mean", b"mean"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["map", b"map"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["deviation", b"deviation", "encodings", b"encodings", "feature_names", b"feature_names", "map", b"map", "mean", b"mean"]) -> None: ...
 
 Global___Scale: typing_extensions.TypeAlias = Scale
+
+@typing.final
+class Encoding(google.protobuf.message.Message):
+    """How one column of a table becomes features. A number or a time gives one, in which a gap is
+    filled with the mean.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: builtins.int
+    MARKS_GAPS_FIELD_NUMBER: builtins.int
+    CATEGORIES_FIELD_NUMBER: builtins.int
+    PERIODS_FIELD_NUMBER: builtins.int
+    type: nearkin.v1.data_pb2.ColumnType.ValueType
+    """Int, float, bool, string or timestamp."""
+    marks_gaps: builtins.bool
+    """Whether a feature marks its gaps."""
+    @property
+    def categories(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For text: up to 64 values that have a feature each. Any other has none."""
+
+    @property
+    def periods(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For times: up to 3 cycles, in seconds, whose phase gives two more features each."""
+
+    def __init__(
+        self,
+        *,
+        type: nearkin.v1.data_pb2.ColumnType.ValueType = ...,
+        marks_gaps: builtins.bool = ...,
+        categories: collections.abc.Iterable[builtins.str] | None = ...,
+        periods: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["categories", b"categories", "marks_gaps", b"marks_gaps", "periods", b"periods", "type", b"type"]) -> None: ...
+
+Global___Encoding: typing_extensions.TypeAlias = Encoding
+
+@typing.final
+class LearnedMap(google.protobuf.message.Message):
+    """Maps the features x to (x - centre) times a matrix."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CENTRE_FIELD_NUMBER: builtins.int
+    MATRIX_FIELD_NUMBER: builtins.int
+    DIM_FIELD_NUMBER: builtins.int
+    NORMALISES_FIELD_NUMBER: builtins.int
+    HELD_OUT_FIELD_NUMBER: builtins.int
+    centre: builtins.bytes
+    """A little-endian float64 for each feature."""
+    matrix: builtins.bytes
+    """Little-endian float32: `dim` for each feature in turn, or one weight for each if `dim` is 0."""
+    dim: builtins.int
+    """The number of dimensions that a full matrix gives."""
+    normalises: builtins.bool
+    """Whether x is first scaled to length 1."""
+    held_out: builtins.float
+    """The share of rows that the fit left aside. Scores and coverage come from those."""
+    def __init__(
+        self,
+        *,
+        centre: builtins.bytes = ...,
+        matrix: builtins.bytes = ...,
+        dim: builtins.int = ...,
+        normalises: builtins.bool = ...,
+        held_out: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["centre", b"centre", "dim", b"dim", "held_out", b"held_out", "matrix", b"matrix", "normalises", b"normalises"]) -> None: ...
+
+Global___LearnedMap: typing_extensions.TypeAlias = LearnedMap
 
 @typing.final
 class CollectionInfo(google.protobuf.message.Message):

@@ -25,31 +25,35 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15nearkin/v1/data.proto\x12\nnearkin.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x8e\x01\n\x07Vectors\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.nearkin.v1.Dtype\x12\x0c\n\x04rows\x18\x03 \x01(\r\x12\x0b\n\x03\x64im\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x03(\x02\x12\x0f\n\x07\x64oubles\x18\x06 \x03(\x01\x12\x15\n\rfeature_names\x18\x07 \x03(\t\"\x1b\n\nStringList\x12\r\n\x05items\x18\x01 \x03(\t\"\x18\n\x07IntList\x12\r\n\x05items\x18\x01 \x03(\x03\"\xab\x02\n\x06\x43olumn\x12$\n\x04type\x18\x01 \x01(\x0e\x32\x16.nearkin.v1.ColumnType\x12\x0e\n\x06packed\x18\x02 \x01(\x0c\x12\x0c\n\x04ints\x18\x03 \x03(\x03\x12\x0e\n\x06\x66loats\x18\x04 \x03(\x01\x12\r\n\x05\x62ools\x18\x05 \x03(\x08\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12%\n\x05lists\x18\x07 \x03(\x0b\x32\x16.nearkin.v1.StringList\x12\x0f\n\x07present\x18\x08 \x03(\x08\x12&\n\tint_lists\x18\t \x03(\x0b\x32\x13.nearkin.v1.IntList\x12\x12\n\ntimestamps\x18\n \x03(\t\x12\x12\n\njson_texts\x18\x0b \x03(\t\x12%\n\x05jsons\x18\x0c \x03(\x0b\x32\x16.google.protobuf.Value\"\xe8\x01\n\x04Rows\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\"\n\x06labels\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x30\n\x08metadata\x18\x04 \x03(\x0b\x32\x1e.nearkin.v1.Rows.MetadataEntry\x1a\x43\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01*x\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT64\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03\x12\x0e\n\nDTYPE_INT8\x10\x04\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x05*\xe4\x01\n\nColumnType\x12\x1b\n\x17\x43OLUMN_TYPE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43OLUMN_TYPE_INT\x10\x01\x12\x15\n\x11\x43OLUMN_TYPE_FLOAT\x10\x02\x12\x14\n\x10\x43OLUMN_TYPE_BOOL\x10\x03\x12\x16\n\x12\x43OLUMN_TYPE_STRING\x10\x04\x12\x14\n\x10\x43OLUMN_TYPE_LIST\x10\x05\x12\x18\n\x14\x43OLUMN_TYPE_INT_LIST\x10\x06\x12\x19\n\x15\x43OLUMN_TYPE_TIMESTAMP\x10\x07\x12\x14\n\x10\x43OLUMN_TYPE_JSON\x10\x08*G\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x11\n\rMISSING_ERROR\x10\x01\x12\x10\n\x0cMISSING_SKIP\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15nearkin/v1/data.proto\x12\nnearkin.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xff\x01\n\x07Vectors\x12\x0e\n\x06packed\x18\x01 \x01(\x0c\x12 \n\x05\x64type\x18\x02 \x01(\x0e\x32\x11.nearkin.v1.Dtype\x12\x0c\n\x04rows\x18\x03 \x01(\r\x12\x0b\n\x03\x64im\x18\x04 \x01(\r\x12\x0e\n\x06values\x18\x05 \x03(\x02\x12\x0f\n\x07\x64oubles\x18\x06 \x03(\x01\x12\x15\n\rfeature_names\x18\x07 \x03(\t\x12-\n\x05\x63\x65lls\x18\x08 \x03(\x0b\x32\x1e.nearkin.v1.Vectors.CellsEntry\x1a@\n\nCellsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01\"\x1b\n\nStringList\x12\r\n\x05items\x18\x01 \x03(\t\"\x18\n\x07IntList\x12\r\n\x05items\x18\x01 \x03(\x03\"\xab\x02\n\x06\x43olumn\x12$\n\x04type\x18\x01 \x01(\x0e\x32\x16.nearkin.v1.ColumnType\x12\x0e\n\x06packed\x18\x02 \x01(\x0c\x12\x0c\n\x04ints\x18\x03 \x03(\x03\x12\x0e\n\x06\x66loats\x18\x04 \x03(\x01\x12\r\n\x05\x62ools\x18\x05 \x03(\x08\x12\x0f\n\x07strings\x18\x06 \x03(\t\x12%\n\x05lists\x18\x07 \x03(\x0b\x32\x16.nearkin.v1.StringList\x12\x0f\n\x07present\x18\x08 \x03(\x08\x12&\n\tint_lists\x18\t \x03(\x0b\x32\x13.nearkin.v1.IntList\x12\x12\n\ntimestamps\x18\n \x03(\t\x12\x12\n\njson_texts\x18\x0b \x03(\t\x12%\n\x05jsons\x18\x0c \x03(\x0b\x32\x16.google.protobuf.Value\"\xe8\x01\n\x04Rows\x12\x1f\n\x03ids\x18\x01 \x01(\x0b\x32\x12.nearkin.v1.Column\x12$\n\x07vectors\x18\x02 \x01(\x0b\x32\x13.nearkin.v1.Vectors\x12\"\n\x06labels\x18\x03 \x01(\x0b\x32\x12.nearkin.v1.Column\x12\x30\n\x08metadata\x18\x04 \x03(\x0b\x32\x1e.nearkin.v1.Rows.MetadataEntry\x1a\x43\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.nearkin.v1.Column:\x02\x38\x01*x\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT64\x10\x02\x12\x11\n\rDTYPE_FLOAT16\x10\x03\x12\x0e\n\nDTYPE_INT8\x10\x04\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x05*\xe4\x01\n\nColumnType\x12\x1b\n\x17\x43OLUMN_TYPE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43OLUMN_TYPE_INT\x10\x01\x12\x15\n\x11\x43OLUMN_TYPE_FLOAT\x10\x02\x12\x14\n\x10\x43OLUMN_TYPE_BOOL\x10\x03\x12\x16\n\x12\x43OLUMN_TYPE_STRING\x10\x04\x12\x14\n\x10\x43OLUMN_TYPE_LIST\x10\x05\x12\x18\n\x14\x43OLUMN_TYPE_INT_LIST\x10\x06\x12\x19\n\x15\x43OLUMN_TYPE_TIMESTAMP\x10\x07\x12\x14\n\x10\x43OLUMN_TYPE_JSON\x10\x08*G\n\x07Missing\x12\x17\n\x13MISSING_UNSPECIFIED\x10\x00\x12\x11\n\rMISSING_ERROR\x10\x01\x12\x10\n\x0cMISSING_SKIP\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nearkin.v1.data_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_VECTORS_CELLSENTRY']._loaded_options = None
+  _globals['_VECTORS_CELLSENTRY']._serialized_options = b'8\001'
   _globals['_ROWS_METADATAENTRY']._loaded_options = None
   _globals['_ROWS_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=804
-  _globals['_DTYPE']._serialized_end=924
-  _globals['_COLUMNTYPE']._serialized_start=927
-  _globals['_COLUMNTYPE']._serialized_end=1155
-  _globals['_MISSING']._serialized_start=1157
-  _globals['_MISSING']._serialized_end=1228
+  _globals['_DTYPE']._serialized_start=917
+  _globals['_DTYPE']._serialized_end=1037
+  _globals['_COLUMNTYPE']._serialized_start=1040
+  _globals['_COLUMNTYPE']._serialized_end=1268
+  _globals['_MISSING']._serialized_start=1270
+  _globals['_MISSING']._serialized_end=1341
   _globals['_VECTORS']._serialized_start=68
-  _globals['_VECTORS']._serialized_end=210
-  _globals['_STRINGLIST']._serialized_start=212
-  _globals['_STRINGLIST']._serialized_end=239
-  _globals['_INTLIST']._serialized_start=241
-  _globals['_INTLIST']._serialized_end=265
-  _globals['_COLUMN']._serialized_start=268
-  _globals['_COLUMN']._serialized_end=567
-  _globals['_ROWS']._serialized_start=570
-  _globals['_ROWS']._serialized_end=802
-  _globals['_ROWS_METADATAENTRY']._serialized_start=735
-  _globals['_ROWS_METADATAENTRY']._serialized_end=802
+  _globals['_VECTORS']._serialized_end=323
+  _globals['_VECTORS_CELLSENTRY']._serialized_start=259
+  _globals['_VECTORS_CELLSENTRY']._serialized_end=323
+  _globals['_STRINGLIST']._serialized_start=325
+  _globals['_STRINGLIST']._serialized_end=352
+  _globals['_INTLIST']._serialized_start=354
+  _globals['_INTLIST']._serialized_end=378
+  _globals['_COLUMN']._serialized_start=381
+  _globals['_COLUMN']._serialized_end=680
+  _globals['_ROWS']._serialized_start=683
+  _globals['_ROWS']._serialized_end=915
+  _globals['_ROWS_METADATAENTRY']._serialized_start=848
+  _globals['_ROWS_METADATAENTRY']._serialized_end=915
 # @@protoc_insertion_point(module_scope)

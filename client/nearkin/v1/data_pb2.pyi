@@ -130,11 +130,29 @@ Global___Missing: typing_extensions.TypeAlias = Missing
 
 @typing.final
 class Vectors(google.protobuf.message.Message):
-    """A matrix with one vector in each row. Set one of `packed`, `values` and `doubles`.
+    """A matrix with one vector in each row. Set one of `packed`, `values`, `doubles` and `cells`.
     A request that sends packed vectors is answered with packed columns.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CellsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> Global___Column: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: Global___Column | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     PACKED_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
@@ -143,6 +161,7 @@ class Vectors(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     DOUBLES_FIELD_NUMBER: builtins.int
     FEATURE_NAMES_FIELD_NUMBER: builtins.int
+    CELLS_FIELD_NUMBER: builtins.int
     packed: builtins.bytes
     """The matrix as little-endian numbers, row after row. Needs `rows` and `dim`."""
     dtype: Global___Dtype.ValueType
@@ -165,6 +184,13 @@ class Vectors(google.protobuf.message.Message):
         written with, and matches later ones to them in any order.
         """
 
+    @property
+    def cells(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, Global___Column]:
+        """A table by its column names, in place of numbers. It may have text, dates and gaps if the
+        collection's scale has encodings. `feature_names` may give their order. With `rows` set, the
+        answer has packed columns.
+        """
+
     def __init__(
         self,
         *,
@@ -175,8 +201,9 @@ class Vectors(google.protobuf.message.Message):
         values: collections.abc.Iterable[builtins.float] | None = ...,
         doubles: collections.abc.Iterable[builtins.float] | None = ...,
         feature_names: collections.abc.Iterable[builtins.str] | None = ...,
+        cells: collections.abc.Mapping[builtins.str, Global___Column] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dim", b"dim", "doubles", b"doubles", "dtype", b"dtype", "feature_names", b"feature_names", "packed", b"packed", "rows", b"rows", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cells", b"cells", "dim", b"dim", "doubles", b"doubles", "dtype", b"dtype", "feature_names", b"feature_names", "packed", b"packed", "rows", b"rows", "values", b"values"]) -> None: ...
 
 Global___Vectors: typing_extensions.TypeAlias = Vectors
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from nearkin.errors import DataLoss, FailedPrecondition, InvalidArgument
+from nearkin.scale import Scale
 from nearkin_server.cli.session import CollectionArgument, CollectionOption, Session, Where
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -35,7 +36,7 @@ def info(
     """Show a collection's settings and state."""
     state = vars(session.collection(name or collection).info())
     if session.out.json:
-        session.out.result(state | {"scale": state["scale"] and vars(state["scale"])})
+        session.out.result(state | {"scale": state["scale"] and _described(state["scale"])})
         return
     state = state | {
         "scale": bool(state["scale"]),
@@ -44,6 +45,17 @@ def info(
         "feature_names": ", ".join(state["feature_names"]),
     }
     session.out.table(["setting", "value"], state.items())
+
+
+def _described(scale: Scale) -> dict[str, Any]:
+    return {
+        "mean": scale.mean,
+        "deviation": scale.deviation,
+        "feature_names": scale.feature_names,
+        "encodings": [encoding._asdict() for encoding in scale.encodings],
+        "learned": bool(scale.map),
+        "searched_dim": scale.searched_dim,
+    }
 
 
 def alter(

@@ -107,6 +107,7 @@ class ClusterEngine(Engine):
             self._catch_up()
 
     def close(self) -> None:
+        self.jobs.close()
         self._closed.set()
         self._follower.join()
         for replica in self._replicas.values():

@@ -59,6 +59,7 @@ class Alter(Write):
         before, moves = state.schema, {**dict.fromkeys(self.drop), **self.rename}
         for name in moves:
             before.type_of(name)
+        before.check_not_features([*moves, *self.retype], "be dropped, renamed or retyped")
         retyped = {name for name, type in self.retype.items() if before.type_of(name) != type}
         unsettled = before.tentative - {*self.drop, *self.retype}
         schema = replace(

@@ -2,7 +2,8 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from nearkin.core import limits
@@ -12,10 +13,12 @@ from nearkin.core.vectors import default_dtype
 from nearkin.errors import (
     AlreadyExists,
     InvalidArgument,
+    NearkinError,
     NotFound,
 )
 from nearkin_server.collection import naming
 from nearkin_server.collection.collection import Collection
+from nearkin_server.collection.jobs import Jobs
 from nearkin_server.index.tuning.choice import check_pair
 from nearkin_server.memory import MemoryBudget
 from nearkin_server.shard.reader import ShardKey, ShardReader
@@ -33,6 +36,7 @@ class Engine(ABC):
 
     def __init__(self, catalogue: Catalogue, memory: MemoryBudget) -> None:
         self.memory = memory
+        self.jobs = Jobs(catalogue.database)
         self._catalogue = catalogue
         self._changing = threading.RLock()
 
@@ -90,11 +94,15 @@ class Engine(ABC):
     ) -> str:
         """Create a collection with the stated settings and any declared fields. Returns its uid."""
         naming.check_name("a collection's name", name)
-        settings = Settings(**{"dtype": default_dtype(stated.get("metric")), **stated})
+        is_table = "scale" in stated and stated["scale"].fields
+        dtype = "float64" if is_table else default_dtype(stated.get("metric"))
+        settings = Settings(**{"dtype": dtype, **stated})
         features = self._check_settings(settings)
-        state = CollectionState(
-            Schema(settings, with_fields({}, fields or {}), features, fields is not None)
-        )
+        others = {
+            own: type for own, type in (fields or {}).items() if settings.table.get(own) != type
+        }
+        types = with_fields(with_fields({}, settings.table), others)
+        state = CollectionState(Schema(settings, types, features, fields is not None))
         uid: str = self._change(naming.Create(name, state, exist_ok), request)
         actual = self.collection(uid).reader().state.schema
         for field, type in (fields or {}).items():
@@ -136,6 +144,27 @@ class Engine(ABC):
         """Give restored collections their names and aliases."""
         self._change(naming.Publish(uids, aliases), request)
 
+    @contextmanager
+    def draft(self, job: str, name: str, state: CollectionState) -> Iterator[str]:
+        """The uid of a hidden collection for a job to fill. It gets its name as the block ends."""
+        self._check_settings(state.schema.settings)
+        hidden = naming.DRAFT + job
+        try:
+            yield self._change(naming.Create(hidden, state, exist_ok=False), None)
+            self._change(naming.Rename(hidden, name), None)
+        except BaseException:
+            with suppress(NearkinError):  # It is then left to `drop_abandoned_drafts`.
+                self.drop(hidden, None)
+            raise
+
+    def drop_abandoned_drafts(self) -> None:
+        """Remove what jobs have left behind because their servers were killed."""
+        for name in self.names().uids:
+            job = name.removeprefix(naming.DRAFT)
+            if job != name and not self.jobs.is_running(job):
+                with suppress(NotFound):  # It has just been given its name, or dropped.
+                    self.drop(name, None)
+
     def _check_settings(self, settings: Settings) -> tuple[str, ...]:
         """Returns the names of the features, which a scale fixes along with their order."""
         limits.check("dim", settings.dim, limits.DIM, 1)
@@ -146,6 +175,9 @@ class Engine(ABC):
             return ()
         if (features := len(scale.mean)) != settings.dim:
             raise InvalidArgument(f"the scale has {features} features, but dim is {settings.dim}")
+        limits.check("the number of features", len(scale.sources), limits.DIM)
+        if scale.fields and settings.dtype != "float64":
+            raise InvalidArgument('a table with text or dates is stored as "float64"; omit dtype')
         longest = max(map(len, scale.feature_names), default=0)
         limits.check("the length of a feature's name", longest, limits.NAME_LENGTH)
         return scale.feature_names

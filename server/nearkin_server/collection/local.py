@@ -123,6 +123,8 @@ class LocalEngine(Engine):
         self._collections: dict[str, LocalCollection | DataLoss] = {}
         try:
             self._follow(self._catalogue.read())
+            self.jobs.fail_unfinished()
+            self.drop_abandoned_drafts()
         except BaseException:
             self.close()
             raise
@@ -146,6 +148,7 @@ class LocalEngine(Engine):
         return super().stage(name, state, request)
 
     def close(self) -> None:
+        self.jobs.close()
         with self._changing:
             for collection in self._collections.values():
                 if isinstance(collection, LocalCollection):

@@ -12,6 +12,8 @@ from nearkin_server.storage.entries import CollectionState
 
 #: What the name of a collection starts with until its restore is complete.
 STAGED = "@restoring "
+#: The name of a collection that a job is filling is this, and then the id of that job.
+DRAFT = "@draft "
 
 
 class NewCollection(NamedTuple):

@@ -22,7 +22,7 @@ from nearkin_server.collection.vote_options import with_default_vote
 from nearkin_server.predict.votes import Task
 from nearkin_server.segment.columns import index_in
 from nearkin_server.segment.retyping import CONVERTED_ROWS
-from nearkin_server.segment.sizes import bytes_in
+from nearkin_server.segment.sizes import bytes_in, check_points
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 from nearkin_server.storage.arrow import converted
@@ -30,6 +30,7 @@ from nearkin_server.storage.entries import Action, CollectionState, DefaultVote,
 
 # Ids above this leave `add` where it is, or one huge id would leave it no room.
 _FOLLOWED_IDS = 2**62
+_UPDATED = "be updated alone; upsert the whole row"
 
 
 class Checked(NamedTuple):
@@ -125,6 +126,7 @@ class Update(Write):
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
         limits.check("the number of rows", self.batch.size, limits.ROWS)
+        state.schema.check_not_features(self.batch.columns, _UPDATED)
         state, columns = _admit(self.batch, state, reader)
         exists, _ = fetch(reader, columns[ID], [], self.skips_missing)
         return _change("update", last_of_each(Batch(columns).take(exists)), state)
@@ -148,6 +150,7 @@ class UpdateWhere(Write):
             raise InvalidArgument("update by a filter takes no ids, and one value for each field")
 
     def check(self, state: CollectionState, reader: Reader) -> Checked:
+        state.schema.check_not_features(self.cells, _UPDATED)
         ids = _matching_ids(reader, self.where)
         # Each row's cells are logged, so one long text can come to a great deal.
         size = ids.size * bytes_in(self.cells)
@@ -262,7 +265,10 @@ def _matching_ids(reader: Reader, where: Filter) -> Column:
 
 
 def _may_widen(batch: Batch, state: CollectionState) -> bool:
-    return any(state.schema.may_widen(name, own.type) for name, own in batch.columns.items())
+    columns = batch.columns
+    if batch.matrix and batch.matrix.cells:
+        columns = {**columns, **dict(zip(batch.matrix.names, batch.matrix.cells, strict=True))}
+    return any(state.schema.may_widen(name, own.type) for name, own in columns.items())
 
 
 def _admit(
@@ -306,8 +312,10 @@ def _put(
     batch: Batch, state: CollectionState, reader: Reader, least_next_id: int = 0
 ) -> Entry | None:
     """Check rows that have ids and vectors, and make the entry that writes them."""
-    assert batch.matrix
     limits.check("the number of rows", batch.size, limits.ROWS)
+    batch = state.schema.with_table(batch)
+    assert batch.matrix
+    check_points(state.schema, batch.size)
     points = state.schema.points(batch.matrix, "vectors")
     state, columns = _admit(batch, state, reader)
     rows = last_of_each(Batch(columns, Matrix(points.vectors)))

@@ -1,6 +1,6 @@
 """Reading rows by id and by page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from nearkin.core.schema import Batch, Schema
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.query.pipeline import result_names
 from nearkin_server.segment.sizes import text_names
-from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, text_bytes_of
+from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ, text_bytes_of
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 
 #: Under gRPC's default limit, so that any client can read a page.
@@ -82,6 +82,15 @@ def scan(
     rows = reader.scan(CREATED_SEQ, after, size, params, names, wanted.vectors, until=last)
     rows = rows._replace(columns={name: rows.columns[name] for name in names})
     return rows, last if size < len(created) else None
+
+
+def every_page(reader: Reader) -> Iterator[Batch]:
+    """All rows with their sequence numbers, which is what a copy of a collection needs."""
+    after: int | None = -1
+    position = reader.state.position
+    while after is not None:
+        rows, after = scan(reader, None, limits.ROWS, after, position, [SEQ, CREATED_SEQ])
+        yield rows
 
 
 def _bytes_beside_text(schema: Schema, wanted: Projection) -> int:

@@ -7,11 +7,14 @@ from nearkin.core.columns import Column
 from nearkin.core.schema import Schema
 from nearkin.core.vectors import Matrix
 from nearkin_server.arrays import Mask
+from nearkin_server.segment.sizes import check_points
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
 from nearkin_server.space.vectors import Queries, Vectors
 
 
 def queries_of(schema: Schema, matrix: Matrix, what: str = "queries") -> Queries:
+    if matrix.cells:
+        check_points(schema, len(matrix.values))
     _, values, sizes = schema.queries(matrix, what)
     return Queries.of(values, sizes, schema.settings.metric)
 
@@ -33,10 +36,15 @@ def check_vector_bytes(reader: Reader, rows: int) -> None:
 
 
 def stored_vectors(reader: Reader, ids: Column, skip: bool = False) -> tuple[Mask, Matrix]:
-    """Which of the ids exist, and their vectors as they were written."""
-    found, rows = fetch(reader, ids, (), skip, vectors=True)
+    """Which of the ids exist, and their vectors as they were written.
+
+    Those of a table come with its cells, since another collection may encode them otherwise.
+    """
+    schema = reader.state.schema
+    found, rows = fetch(reader, ids, list(schema.settings.table), skip, vectors=True)
     assert rows.matrix
-    return found, Matrix(rows.matrix.values, reader.state.schema.feature_names)
+    cells = tuple(rows.columns[name] for name in schema.settings.table)
+    return found, Matrix(rows.matrix.values, schema.feature_names, cells)
 
 
 def source_vectors(

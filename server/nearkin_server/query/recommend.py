@@ -235,7 +235,8 @@ def _best_rows(parts: list[Neighbors], count: int) -> Neighbors:
 
 def _distances_to_nearest(reader: Reader, side: Weighted, ids: Column) -> Doubles:
     """For each of these rows, its least weighted distance to an example."""
-    dim = reader.state.schema.settings.dim
+    settings = reader.state.schema.settings
+    dim = max(settings.dim, settings.point_format.dim)
 
     def measure(chunk: slice) -> Doubles:
         pool = vectors_of(reader, ids.take(chunk))

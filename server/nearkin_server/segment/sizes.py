@@ -5,7 +5,7 @@ from itertools import chain
 
 from nearkin.core import limits
 from nearkin.core.columns import Column, ColumnType
-from nearkin.core.schema import Batch
+from nearkin.core.schema import Batch, Schema
 from nearkin.errors import ResourceExhausted
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
@@ -32,7 +32,16 @@ def bytes_in(columns: Mapping[str, Column]) -> int:
 
 
 def batch_bytes(batch: Batch) -> int:
-    return bytes_in(batch.columns) + (batch.matrix.values.nbytes if batch.matrix else 0)
+    size, matrix = bytes_in(batch.columns), batch.matrix
+    if matrix and matrix.cells:
+        size += int(matrix.row_bytes().sum())
+    return size + (matrix.values.nbytes if matrix else 0)
+
+
+def check_points(schema: Schema, rows: int) -> None:
+    """A few bytes of a table's cells can become many features, so a request's size is no bound."""
+    size = rows * schema.settings.point_format.row_bytes
+    limits.check("the number of bytes that the rows are encoded to", size, limits.REPLY_BYTES)
 
 
 def check_reply(size: int, shards: int = 1) -> None:

@@ -19,6 +19,7 @@ from nearkin_server.service.handlers import (
     backup,
     collections,
     evaluate,
+    learn,
     lookups,
     predict,
     rows,
@@ -150,6 +151,7 @@ _TABLE = [
     Method("Evaluate", evaluate.evaluate, "read"),
     Method("SetDefaultVote", evaluate.set_default_vote, "write", writes=True),
     Method("Audit", evaluate.audit, "read"),
+    Method("Learn", learn.learn, "wait", writes=True, waits=True),
     Method("Restore", backup.restore, "write", writes=True),
 ]
 METHODS = {method.name: method for method in _TABLE}

@@ -1,8 +1,7 @@
 """What the log holds, and its encoding."""
 
 import json
-from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -13,9 +12,11 @@ from nearkin.core.schema import Batch, Points, Schema, Settings
 from nearkin.core.vectors import Matrix
 from nearkin.scale import Scale
 from nearkin_server.lazy import cached_property
-from nearkin_server.storage import arrow
+from nearkin_server.storage import arrow, scales
 
 Action = Literal["put", "update", "delete", "alter"]
+#: Reads the scale that is stored apart from the states.
+ReadScale = Callable[[], Scale]
 
 _VECTORS = ""  # No field can have this name.
 # Up to this many rows, making an Arrow stream takes longer than all the rest of their encoding.
@@ -59,12 +60,14 @@ class CollectionState:
 
     def to_json(self) -> dict[str, Any]:
         """The stored names are spelled out, so that they do not depend on those of any class."""
-        schema = self.schema
+        schema, scale = self.schema, self.schema.settings.scale
         return {
             "schema": {
                 "settings": _settings_to_json(schema.settings),
                 "types": dict(schema.types),
-                "feature_names": list(schema.feature_names),
+                "feature_names": []
+                if scale and scale.feature_names
+                else list(schema.feature_names),
                 "declared": schema.is_declared,
                 "tentative": sorted(schema.tentative),
             },
@@ -79,14 +82,16 @@ class CollectionState:
         }
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "CollectionState":
+    def from_json(cls, saved: dict[str, Any], read_scale: ReadScale) -> "CollectionState":
         """A name that may be missing is one that format 1 did not have."""
         schema = saved["schema"]
+        settings = _settings_from_json(schema["settings"], read_scale)
+        fixed_names = settings.scale.feature_names if settings.scale else ()
         return cls(
             schema=Schema(
-                settings=_settings_from_json(schema["settings"]),
+                settings=settings,
                 types=schema["types"],
-                feature_names=tuple(schema["feature_names"]),
+                feature_names=fixed_names or tuple(schema["feature_names"]),
                 is_declared=schema.get("declared", False),
                 tentative=frozenset(schema.get("tentative", ())),
             ),
@@ -100,29 +105,22 @@ class CollectionState:
 
 
 def _settings_to_json(settings: Settings) -> dict[str, Any]:
-    stored_scale = None
-    if scale := settings.scale:
-        # Every write carries this, and JSON is slow at floats.
-        numbers = b64encode(np.stack([scale.mean, scale.deviation]).tobytes()).decode()
-        stored_scale = [numbers, list(scale.feature_names)]
     return {
         "dim": settings.dim,
         "metric": settings.metric,
         "index": settings.index,
         "recall": settings.recall,
         "dtype": settings.dtype,
-        "scale": stored_scale,
+        "scale": "apart" if settings.scale else None,
         "shards": settings.shards,
         "replicas": settings.replicas,
     }
 
 
-def _settings_from_json(saved: dict[str, Any]) -> Settings:
-    scale = None
-    if saved["scale"]:
-        numbers, feature_names = saved["scale"]
-        mean, deviation = np.frombuffer(b64decode(numbers), "<f8").reshape(2, -1)
-        scale = Scale(mean, deviation, feature_names)
+def _settings_from_json(saved: dict[str, Any], read_scale: ReadScale) -> Settings:
+    # Format 1 has the scale itself in every state.
+    stored = saved["scale"]
+    scale = read_scale() if stored == "apart" else stored and scales.from_json(stored)
     return Settings(
         dim=saved["dim"],
         metric=saved["metric"],
@@ -165,11 +163,11 @@ class Entry(NamedTuple):
         return arrow.serialise(arrays, json.dumps([self.action, self.state.to_json()]))
 
     @classmethod
-    def decode(cls, data: bytes) -> "Entry":
+    def decode(cls, data: bytes, read_scale: ReadScale) -> "Entry":
         matrix = moves = None
         if data.startswith(b"{"):  # No Arrow stream does.
             saved, rows, raw = data.split(b"\n", 2)
-            state = CollectionState.from_json(json.loads(saved))
+            state = CollectionState.from_json(json.loads(saved), read_scale)
             action, cells, moves = json.loads(rows)
             arrays = {
                 name: pa.array(own, arrow.ARROW_TYPES[type]) for name, (type, own) in cells.items()
@@ -179,7 +177,7 @@ class Entry(NamedTuple):
         else:
             arrays, note = arrow.deserialise(data)
             action, fields = json.loads(note)
-            state = CollectionState.from_json(fields)
+            state = CollectionState.from_json(fields, read_scale)
             if (vectors := arrays.pop(_VECTORS, None)) is not None:
                 matrix = Matrix(np.asarray(vectors.values).reshape(-1, vectors.type.list_size))
         columns = {name: arrow.from_arrow(array) for name, array in arrays.items()}

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 from nearkin.errors import DataLoss, NotFound
-from nearkin_server.storage import requests
+from nearkin.scale import Scale
+from nearkin_server.storage import requests, scales
 from nearkin_server.storage.database import Database, Execute, checksum
 from nearkin_server.storage.entries import CollectionState, Entry
 from nearkin_server.storage.records import SegmentRecord
 from nearkin_server.storage.requests import Reply, Request
 
-# The table "heads" holds each collection's latest state. Format 1 fixed these names.
+# The table "heads" holds each collection's latest state, and its scale in a row of its own.
+# Format 1 fixed these names.
 TABLES = [
     """CREATE TABLE IF NOT EXISTS heads (
         collection TEXT PRIMARY KEY, checksum TEXT NOT NULL, body BYTEA NOT NULL)""",
@@ -54,9 +57,13 @@ class Log:
         #: The state that was last read or written, with its stored form, to spare decoding it.
         self._last_state: tuple[bytes, CollectionState | None] = b"", None
         self._writes_until_forgetting = 0
+        self._scale_key = f"{collection} scale"
+        #: The scale, once it has been read from its row. It never changes.
+        self._scale: Scale | None = None
 
     def create(self, execute: Execute, state: CollectionState, shards: int) -> None:
         execute("INSERT INTO heads VALUES (?, ?, ?)", self._collection, *_sealed(state.to_json()))
+        self._keep_scale(execute, state)
         for shard in range(shards):
             row = (self._collection, shard, 0, state.position, *_sealed([state.to_json(), []]))
             execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?, ?)", *row)
@@ -64,6 +71,7 @@ class Log:
     def remove(self, execute: Execute) -> None:
         for table in ("heads", "entries", "manifests"):
             execute(f"DELETE FROM {table} WHERE collection = ?", self._collection)
+        execute("DELETE FROM heads WHERE collection = ?", self._scale_key)
         execute("DELETE FROM requests WHERE owner = ?", self._collection)
 
     def state(self) -> CollectionState:
@@ -91,6 +99,7 @@ class Log:
             execute("INSERT INTO entries VALUES (?, ?, ?, ?)", *row)
         if entries:
             state = entries[-1].state
+            self._keep_scale(execute, state)
             update = "UPDATE heads SET checksum = ?, body = ? WHERE collection = ?"
             execute(update, checksum(state.encoded), state.encoded, collection)
             self._last_state = state.encoded, state
@@ -108,7 +117,7 @@ class Log:
                 rows = execute(query, self._collection, position)
                 if not rows and self._state(execute) and position <= self._covered(execute):
                     raise Trimmed
-            entry = Entry.decode(self._verified(rows, f"write {position}"))
+            entry = Entry.decode(self._verified(rows, f"write {position}"), self._read_scale)
             if entry.state.position != position:
                 raise self._damage(f"write {position}")
             yield entry
@@ -120,7 +129,7 @@ class Log:
             rows = execute(query, self._collection, shard)
         state, segments = json.loads(self._verified(rows, "the manifest"))
         records = [SegmentRecord.from_json(segment) for segment in segments]
-        return Manifest(CollectionState.from_json(state), records, rows[0][2])
+        return Manifest(CollectionState.from_json(state, self._read_scale), records, rows[0][2])
 
     def manifest_version(self, shard: int) -> int:
         query = "SELECT version FROM manifests WHERE collection = ? AND shard = ?"
@@ -144,6 +153,7 @@ class Log:
                 *(collection, shard, manifest.version - 1, state.position),
             )
             if replaced:
+                self._keep_scale(execute, state)
                 trim = "DELETE FROM entries WHERE collection = ? AND position <= ?"
                 execute(trim, collection, self._covered(execute))
                 requests.forget_old(execute, collection)
@@ -159,9 +169,24 @@ class Log:
             raise NotFound("the collection has been dropped")
         body, (known, state) = self._verified(rows, "the state of the log"), self._last_state
         if state is None or body != known:
-            state = CollectionState.from_json(json.loads(body))
+            state = CollectionState.from_json(json.loads(body), partial(self._read_scale, execute))
             self._last_state = body, state
         return state
+
+    def _keep_scale(self, execute: Execute, state: CollectionState) -> None:
+        """A collection of format 1 gets the row with the first state that needs it."""
+        if (scale := state.schema.settings.scale) and self._scale is None:
+            insert = "INSERT INTO heads VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            execute(insert, self._scale_key, *_sealed(scales.to_json(scale)))
+
+    def _read_scale(self, execute: Execute | None = None) -> Scale:
+        if self._scale is None:
+            query = "SELECT checksum, body FROM heads WHERE collection = ?"
+            rows = (execute or self.database.query)(query, self._scale_key)
+            if not rows and self.is_shared:
+                raise NotFound("the collection has been dropped")
+            self._scale = scales.from_json(json.loads(self._verified(rows, "the scale")))
+        return self._scale
 
     def _verified(self, rows: Any, what: str) -> bytes:
         if not rows or not isinstance(body := rows[0][1], bytes) or checksum(body) != rows[0][0]:

@@ -64,6 +64,19 @@ def record(execute: Execute, owner: str, replies: Sequence[Reply]) -> None:
     execute("INSERT INTO requests VALUES " + ", ".join(["(?, ?, ?, ?, ?)"] * len(replies)), *cells)
 
 
+def listed(execute: Execute, owner: str, id: str | None = None) -> list[tuple[str, Any, int]]:
+    """The id, value and time of each reply of an owner, or of the one with this id."""
+    query = "SELECT id, reply, time FROM requests WHERE owner = ?"
+    rows = execute(query, owner) if id is None else execute(f"{query} AND id = ?", owner, id)
+    return [(own, json.loads(value), stored_at) for own, value, stored_at in rows]
+
+
+def rewrite(execute: Execute, owner: str, id: str, value: Any) -> None:
+    """Replace a reply, which is then kept as long as a new one."""
+    update = "UPDATE requests SET reply = ?, time = ? WHERE owner = ? AND id = ?"
+    execute(update, json.dumps(value), int(time.time()), owner, id)
+
+
 def forget_old(execute: Execute, owner: str) -> None:
     execute(
         f"""DELETE FROM requests WHERE owner = ? AND id IN (SELECT id FROM requests

@@ -5,12 +5,10 @@ Writers fill a message that is already in place, since protobuf copies one that 
 
 from nearkin.core.wire.columns import (
     TYPE_NUMBERS,
-    read_batch,
     read_column,
     read_columns,
     read_values,
     write_array,
-    write_batch,
     write_column,
     write_columns,
 )
@@ -29,15 +27,15 @@ from nearkin.core.wire.enums import (
 )
 from nearkin.core.wire.expressions import read_filter, write_filter
 from nearkin.core.wire.fields import optional
+from nearkin.core.wire.scale import write_scale
 from nearkin.core.wire.schema import (
     read_schema,
     read_settings,
     read_types,
-    write_scale,
     write_schema,
     write_settings,
 )
-from nearkin.core.wire.vectors import is_packed, read_matrix, write_matrix
+from nearkin.core.wire.vectors import is_packed, read_batch, read_matrix, write_batch, write_matrix
 
 __all__ = [
     "COLUMN_TYPE",

@@ -1,4 +1,4 @@
-"""Columns, and rows that are made of them."""
+"""Columns, alone and by name."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -22,10 +22,9 @@ from nearkin.core.columns import (
     with_nulls,
 )
 from nearkin.core.columns.checks import map_cells
-from nearkin.core.schema import Batch, check_field_name
+from nearkin.core.schema import check_field_name
 from nearkin.core.wire.enums import COLUMN_TYPE
 from nearkin.core.wire.fields import as_array, extend
-from nearkin.core.wire.vectors import read_matrix, write_matrix
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import data_pb2
 
@@ -173,14 +172,3 @@ def read_columns(message: Any) -> dict[str, Column]:
         for name in sorted(metadata):
             columns[check_field_name(name)] = read_column(metadata[name])
     return columns
-
-
-def write_batch(message: data_pb2.Rows, batch: Batch, packed: bool = True) -> None:
-    write_columns(message, batch.columns, packed)
-    if batch.matrix:
-        write_matrix(message.vectors, batch.matrix, packed)
-
-
-def read_batch(message: data_pb2.Rows) -> Batch:
-    matrix = read_matrix(message.vectors) if message.HasField("vectors") else None
-    return Batch(read_columns(message), matrix)

@@ -11,7 +11,7 @@ from nearkin.core.schema import (
 from nearkin.core.wire.columns import TYPE_NUMBERS
 from nearkin.core.wire.enums import COLUMN_TYPE, DTYPE, INDEX, METRIC
 from nearkin.core.wire.fields import optional
-from nearkin.scale import Scale
+from nearkin.core.wire.scale import read_scale, write_scale
 from nearkin.v1 import collections_pb2
 
 
@@ -25,25 +25,18 @@ def write_settings(message: collections_pb2.Settings, settings: Settings) -> Non
     write_scale(message.scale, settings.scale)
 
 
-def write_scale(message: collections_pb2.Scale, scale: Scale | None) -> None:
-    if scale is not None:
-        message.mean.extend(scale.mean.tolist())
-        message.deviation.extend(scale.deviation.tolist())
-        message.feature_names.extend(scale.feature_names)
-
-
 def read_settings(message: collections_pb2.Settings) -> dict[str, Any]:
     """The settings that are stated, by name."""
     scale = optional(message, "scale")
     settings = {
-        "dim": message.dim,
+        "dim": message.dim or (len(scale.mean) if scale else 0),
         "metric": METRIC.name(message.metric),
         "index": INDEX.name(message.index),
         "recall": optional(message, "recall"),
         "dtype": DTYPE.name(message.dtype),
         "shards": optional(message, "shards"),
         "replicas": optional(message, "replicas"),
-        "scale": scale and Scale(scale.mean[:], scale.deviation[:], scale.feature_names),
+        "scale": scale and read_scale(scale),
     }
     return {name: value for name, value in settings.items() if value is not None}
 

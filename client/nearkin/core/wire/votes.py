@@ -1,11 +1,13 @@
-"""Choices of a vote, on the wire."""
+"""Choices of a vote and of a space."""
 
 from typing import Any
 
 from nearkin.core.wire.enums import VOTE, Enum
 from nearkin.core.wire.fields import optional
 from nearkin.v1 import evaluate_pb2 as pb
+from nearkin.v1 import learn_pb2
 
+METHOD = Enum[Any]("the method", learn_pb2.LearnMethod)
 SCORING = Enum[Any]("scoring", pb.Scoring)
 
 

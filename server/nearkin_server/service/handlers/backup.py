@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from nearkin.core import limits, wire
-from nearkin.core.columns import ID, LABEL
+from nearkin.core.columns import ID, LABEL, wider_type
 from nearkin.core.schema import check_label_type
 from nearkin.core.wire.votes import write_choice
 from nearkin.errors import InvalidArgument
 from nearkin.v1 import backup_pb2 as pb
 from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
-from nearkin_server.collection.naming import STAGED, staged_name
+from nearkin_server.collection.naming import staged_name
 from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import with_default_vote
 from nearkin_server.query import paging
@@ -27,7 +27,7 @@ _RENEWAL_SECONDS = 10
 
 def backup(engine: Engine, request: pb.BackupRequest) -> Iterator[pb.BackupResponse]:
     names = engine.names()
-    wanted = request.names or [name for name in names.uids if not name.startswith(STAGED)]
+    wanted = request.names or [name for name in names.uids if not name.startswith("@")]
     uids = {names.name(uid): uid for uid in map(names.uid, wanted)}
     readers = {name: engine.collection(uid).reader(pinned=True) for name, uid in uids.items()}
     rows = {name: reader.count(SearchParams()) for name, reader in readers.items()}
@@ -64,11 +64,7 @@ def restore(engine: Engine, request: pb.RestoreRequest) -> Any:
 
 
 def _pages(reader: Reader) -> Iterator[pb.BackupResponse]:
-    after: int | None = -1
-    while after is not None:
-        rows, after = paging.scan(
-            reader, None, limits.ROWS, after, reader.state.position, [SEQ, CREATED_SEQ]
-        )
+    for rows in paging.every_page(reader):
         columns, response = dict(rows.columns), pb.BackupResponse()
         wire.write_column(response.rows.stamps, columns.pop(SEQ))
         wire.write_column(response.rows.born, columns.pop(CREATED_SEQ))
@@ -99,6 +95,9 @@ def _read_state(state: pb.CollectionState) -> CollectionState:
         features and not len(features) == len(set(features)) == schema.settings.dim
     ) or fixed not in ((), features):
         raise InvalidArgument("the names of the features do not fit the settings")
+    for name, type in schema.settings.table.items():
+        if schema.type_of(name) not in (type, wider_type(type, "float", tentative=False)):
+            raise InvalidArgument("the fields do not fit the columns of the table")
     position = limits.check("the position", state.position, 2**40)
     stored = CollectionState(
         schema, position, limits.check("next_id", state.next_id, 2**62 + 2**60)

@@ -8,6 +8,7 @@ from nearkin.v1 import collections_pb2 as pb
 from nearkin.v1.service_pb2 import GetServerRequest, GetServerResponse
 from nearkin_server.collection.altering import Alter
 from nearkin_server.collection.engine import Engine
+from nearkin_server.collection.naming import DRAFT
 from nearkin_server.collection.routing import submit
 from nearkin_server.service.tokens import read_token, request_of, token
 
@@ -31,9 +32,8 @@ def get_collection(engine: Engine, request: pb.GetCollectionRequest) -> Any:
 
 def list_collections(engine: Engine, request: pb.ListCollectionsRequest) -> Any:
     names = engine.names()
-    return pb.ListCollectionsResponse(
-        names=sorted(names.uids), aliases=names.aliases, uids=names.uids
-    )
+    uids = {name: uid for name, uid in names.uids.items() if not name.startswith(DRAFT)}
+    return pb.ListCollectionsResponse(names=sorted(uids), aliases=names.aliases, uids=uids)
 
 
 def drop_collection(engine: Engine, request: pb.DropCollectionRequest) -> Any:

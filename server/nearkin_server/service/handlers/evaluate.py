@@ -11,9 +11,9 @@ from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import scoring_for
 from nearkin_server.predict.scoring import SCORINGS
-from nearkin_server.query import audit as auditing
-from nearkin_server.query import evaluation
-from nearkin_server.query.tasks import task_in
+from nearkin_server.query.predicting import audit as auditing
+from nearkin_server.query.predicting import evaluation
+from nearkin_server.query.predicting.tasks import task_in
 from nearkin_server.service.handlers.rows import where_of
 from nearkin_server.service.tokens import request_of
 from nearkin_server.shard.protocol import SearchParams

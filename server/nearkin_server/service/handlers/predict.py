@@ -10,7 +10,7 @@ from nearkin_server.arrays import Ints
 from nearkin_server.collection.vote_options import VoteOptions
 from nearkin_server.lazy import cached_property
 from nearkin_server.predict.votes import Task, Ties
-from nearkin_server.query.predictions import Predictor, VoteResult
+from nearkin_server.query.predicting.predictions import Predictor, VoteResult
 from nearkin_server.service.handlers.search import (
     QueryInputs,
     joined_queries,

@@ -258,9 +258,9 @@ def take_queries(request: Any, extras: Extras | None = None) -> QueryInputs:
     queries = request.queries
     matrix, packed = wire.read_matrix(queries), wire.is_packed(queries)
     request.ClearField("queries")
-    values, names = matrix
+    values, names, cells = matrix
     count, dim = values.shape
-    batch_key = (dim, values.dtype, names) if count and not extras else None
+    batch_key = (dim, values.dtype, names) if count and not (extras or cells) else None
     return QueryInputs(count, batch_key, matrix, packed, extras)
 
 

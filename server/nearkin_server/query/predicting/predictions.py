@@ -17,10 +17,14 @@ from nearkin_server.lazy import cached_property
 from nearkin_server.predict import conformal, votes
 from nearkin_server.predict.left_out import Voters
 from nearkin_server.predict.votes import Tally, Task, Ties, Vote
-from nearkin_server.query.leave_one_out import LeaveOneOut, leave_one_out, natural_temperature
 from nearkin_server.query.pipeline import result_names
+from nearkin_server.query.predicting.leave_one_out import (
+    LeaveOneOut,
+    leave_one_out,
+    natural_temperature,
+)
+from nearkin_server.query.predicting.samples import ClassSizes
 from nearkin_server.query.queries import check_volume, queries_of
-from nearkin_server.query.samples import ClassSizes
 from nearkin_server.segment.columns import factorise, index_in
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.shard.protocol import Neighbors, Reader

@@ -133,11 +133,15 @@ class _Survey:
             self._temperature = 4 * votes.natural_temperature(distances)
             if radius is None and self._metric.is_distance:
                 self.radius = faults.duplicate_radius(
-                    distances[:, -1], k, self._settings.dim, self._metric.power
+                    distances[:, -1], k, self._settings.point_format.dim, self._metric.power
                 )
 
     def pages(self) -> Iterator[tuple[int, Batch]]:
-        step = max(_NUMBERS_PER_PAGE // max(self._settings.dim, 8 * self._k), 1)
+        step = max(
+            _NUMBERS_PER_PAGE
+            // max(self._settings.dim, self._settings.point_format.dim, 8 * self._k),
+            1,
+        )
         for first in range(0, self.size if self.size > 1 else 0, step):
             after = int(self._created[first]) - 1
             yield first, self._reader.scan(CREATED_SEQ, after, step, self._params, [], vectors=True)

@@ -13,8 +13,8 @@ from nearkin_server.predict.evaluation import LARGEST_K, Rule
 from nearkin_server.predict.left_out import Voters
 from nearkin_server.predict.scoring import Scoring
 from nearkin_server.predict.votes import Task
-from nearkin_server.query.leave_one_out import leave_one_out
-from nearkin_server.query.samples import ClassSizes
+from nearkin_server.query.predicting.leave_one_out import leave_one_out
+from nearkin_server.query.predicting.samples import ClassSizes
 from nearkin_server.shard.protocol import Reader, SearchParams
 from nearkin_server.space.metrics import METRICS
 

@@ -5,8 +5,8 @@ from nearkin.errors import InvalidArgument
 from nearkin_server.collection.vote_options import task_for
 from nearkin_server.predict import whole_numbers
 from nearkin_server.predict.votes import Task
-from nearkin_server.query.leave_one_out import leave_one_out
-from nearkin_server.query.samples import sampled_column
+from nearkin_server.query.predicting.leave_one_out import leave_one_out
+from nearkin_server.query.predicting.samples import sampled_column
 from nearkin_server.shard.protocol import Reader, SearchParams
 
 _JUDGED_ROWS = 500

@@ -5,13 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from nearkin.core.columns import ID, Column
-from nearkin.errors import FailedPrecondition
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.collection.statistics_cache import StatisticsCache
 from nearkin_server.predict import votes
-from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, fingerprints, leave_out
+from nearkin_server.predict.left_out import (
+    Candidates,
+    LeftOut,
+    Voters,
+    checked_voters,
+    fingerprints,
+    leave_out,
+)
+from nearkin_server.query.predicting.samples import sample_rows
 from nearkin_server.query.queries import queries_of
-from nearkin_server.query.samples import sample_rows
 from nearkin_server.segment.columns import factorise
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Neighbors, Reader, SearchParams
@@ -65,9 +71,7 @@ def leave_one_out(
         voters = Voters(found.table, found.columns[target].values.reshape(shape))
         return Candidates(voters, is_self, is_self | _copies(reader, own, found))
 
-    voters = leave_out(search, queries.values, k)
-    if not voters.non_duplicates.distances.size:
-        raise FailedPrecondition("it takes labelled rows with two or more distinct vectors")
+    voters = checked_voters(leave_out(search, queries.values, k))
     return LeaveOneOut(sample.columns[target], voters, is_random)
 
 

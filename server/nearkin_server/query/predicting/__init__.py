@@ -1,0 +1,1 @@
+"""Votes, and what judges or improves them: evaluation, audits and learning a space."""
