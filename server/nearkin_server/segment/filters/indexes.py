@@ -149,7 +149,10 @@ class _Demand:
     def ask(self, array: Any) -> ValueIndex | None:
         """One thread builds the index when it is due. Others make their passes meanwhile."""
         if not self._is_small:
-            workers.leave_event_loop()
+            try:
+                workers.leave_event_loop()
+            except workers.NotQuick:
+                return None  # A filter whose mask is known can stay there, and a pass will leave.
         self._passes_left -= 1
         if self._passes_left < 0 and self._building.acquire(blocking=False):
             try:
