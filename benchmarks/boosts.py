@@ -21,6 +21,7 @@ from nearkin import col
 from nearkin_server.cli.launch import ServerProcess
 
 K = 10
+STORES = 1000
 HALF_LIFE = timedelta(days=30)
 
 
@@ -44,6 +45,7 @@ def random_cells(rng, data, now):
         "promoted": rng.random(count) < 0.001,
         "added": np.datetime64(now.replace(tzinfo=None)) - ages,
         "price": rng.uniform(1, 100, count),
+        "store": rng.integers(STORES, size=count),
         # Rows of one category lie together, as they do in a real catalogue.
         "category": (data.rows @ data.rows[rng.choice(count, 40)].T).argmax(axis=1),
     }
@@ -108,51 +110,54 @@ def measure(shop, queries, make, spread):
     return found, calls["boosted"](queries), *map(np.median, common.in_turn(works, 2).values())
 
 
+def filter_cases(cells, rng, users):
+    """For each: a function from a user to their filter, and one to the rows that it matches."""
+    budgets, avoided = rng.uniform(30, 100, users), rng.integers(40, size=(users, 3))
+    stores = rng.integers(STORES, size=users)
+    return {
+        "A budget, and 3 categories to avoid": (
+            lambda user: (col("price") <= budgets[user]) & ~col("category").isin(avoided[user]),
+            lambda user: (
+                (cells["price"] <= budgets[user]) & ~np.isin(cells["category"], avoided[user])
+            ),
+        ),
+        f"One of {STORES:,} stores": (
+            lambda user: col("store") == stores[user],
+            lambda user: cells["store"] == stores[user],
+        ),
+    }
+
+
 def batch_rows(shop, data, cells, rng, users, looped):
-    """Each user likes 20 rows of one neighbourhood, and has seen 20 more there and 180 elsewhere.
-    No two have the same filter. The ratio is to the loop's best round, since an index takes
-    longer to earn its trust from lone calls."""
-    count = len(data.rows)
-    near = shop.search(data.rows[rng.integers(count, size=users)], k=100).ids
-    near = rng.permuted(near, axis=1)
+    """Each user likes 20 rows of one neighbourhood, and has seen 20 more there and 180 others."""
+    count, judged = len(data.rows), min(looped, 200)
+    near = rng.permuted(shop.search(data.rows[rng.integers(count, size=users)], k=100).ids, axis=1)
     likes = near[:, :20].tolist()
     seen = np.concatenate([near[:, 20:40], rng.integers(count, size=(users, 180))], axis=1)
     matrix = sparse.csr_array((np.ones(seen.size), seen.ravel(), np.arange(users + 1) * 200))
-    budgets, avoided = rng.uniform(30, 100, users), rng.integers(40, size=(users, 3))
+    liked = data.rows[likes[:judged]]
+    scores = cosine_distances(data, (liked / np.linalg.norm(liked, axis=2)[..., None]).mean(axis=1))
+    np.put_along_axis(scores, np.c_[near[:judged, :20], seen[:judged]], np.inf, axis=1)
 
-    def filter_of(user):
-        return (col("price") <= budgets[user]) & ~col("category").isin(avoided[user])
-
-    directions = data.rows / np.linalg.norm(data.rows, axis=1, keepdims=True)
-    scores = cosine_distances(data, directions[likes[:200]].mean(axis=1))
-    for user, own in enumerate(scores):
-        own[(cells["price"] > budgets[user]) | np.isin(cells["category"], avoided[user])] = np.inf
-        own[likes[user]] = own[seen[user]] = np.inf
-
-    def batch():
-        where = list(map(filter_of, range(users)))
-        return shop.recommend_batch(likes, where=where, exclude=matrix).ids
-
-    def loop():
+    def loop(filter_of):
         return [
             shop.recommend(likes[user], where=filter_of(user), exclude=seen[user]).ids[0]
             for user in range(looped)
         ]
 
-    works = {"a loop over `recommend`": loop, "`recommend_batch`": batch}
-    found = {name: work() for name, work in works.items()}
-    timed = {name: partial(common.seconds, work) for name, work in works.items()}
-    rates = {name: len(found[name]) / own for name, own in common.in_turn(timed, 3).items()}
-    looping = rates["a loop over `recommend`"].max()
-    for name, rate in rates.items():
-        own = f"{recall(found[name][:200], scores):.3f}"
-        yield (
-            name,
-            f"{len(found[name]):,}",
-            own,
-            common.spread(rate),
-            f"{np.median(rate) / looping:.1f}",
-        )
+    def batch(filter_of):
+        where = list(map(filter_of, range(users)))
+        return shop.recommend_batch(likes, where=where, exclude=matrix).ids
+
+    for name, (filter_of, rows_of) in filter_cases(cells, rng, users).items():
+        truth = np.where(list(map(rows_of, range(judged))), scores, np.inf)
+        recalls = [f"{recall(work(filter_of)[:judged], truth):.3f}" for work in (loop, batch)]
+        works = {work: partial(common.seconds, partial(work, filter_of)) for work in (loop, batch)}
+        times = common.in_turn(works, 3)
+        # The loop counts at its best, since an index is slow to earn its trust from lone calls.
+        looping, batched = looped / times[loop].min(), users / times[batch]
+        ratio = f"{np.median(batched) / looping:.1f}"
+        yield name, *recalls, f"{looping:,.0f}", common.spread(batched), ratio
 
 
 def main():
@@ -163,7 +168,7 @@ def main():
     options = parser.parse_args()
     data, rng, now = datasets.load("wordnet"), np.random.default_rng(0), datetime.now(UTC)
     cells = random_cells(rng, data, now)
-    queries, users, looped = (100, 2000, 200) if options.quick else (400, 10_000, 2000)
+    queries, users, looped = (50, 1000, 50) if options.quick else (400, 10_000, 1000)
 
     def print_boosts(where, db):
         shop = db.collection(data.name)
@@ -181,7 +186,8 @@ def main():
                 print_boosts("Through the server", db)
             if options.only != "boosts":
                 rows = batch_rows(db.collection(data.name), data, cells, rng, users, looped)
-                header = ["Through the server", "Users", "Recall", "Users a second", "Ratio"]
+                print(f"\nUsers a second through the server, for {users:,} of them.")
+                header = ["Each one's filter", "Loop's recall", "Batch's", "Loop", "Batch", "Ratio"]
                 common.print_table(header, rows)
 
 

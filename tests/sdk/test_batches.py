@@ -9,6 +9,8 @@ from scipy import sparse
 
 from nearkin import InvalidArgument, NotFound, col
 from nearkin._operations import recommending
+from nearkin.core import limits
+from nearkin_server.query.query_filters import FilteredFetch
 from tests import support
 from tests.shop import Shop, ids_of
 
@@ -34,6 +36,26 @@ def test_a_filter_for_each_query_equals_the_reference(create, rng):
         for user, (_, allowed) in enumerate(filters):
             expected = shop.ranked(scores[user], allowed & ~seen[user], cap)[:k]
             assert ids_of(hits[user]) == expected.tolist()
+
+
+def test_narrow_filters_are_not_tried_on_every_query(local, rng, monkeypatch):
+    shop, tenants = local.create_collection("shop", 1), rng.permutation(2000) % 200
+    shop.add(np.arange(2000)[:, None], metadata={"tenant": tenants})
+    tried, together = [], FilteredFetch._together
+    monkeypatch.setattr(
+        FilteredFetch, "_together", lambda *args: tried.extend(args[1]) or together(*args)
+    )
+    hits = shop.search(np.zeros((200, 1)), k=3, where=[col("tenant") == n for n in range(200)])
+    assert hits.ids.tolist() == tenants.argsort(kind="stable").reshape(200, -1)[:, :3].tolist()
+    assert 0 < len(tried) < 20
+
+
+def test_a_filter_on_long_text_does_not_count_towards_the_reply(local, monkeypatch):
+    shop = local.create_collection("shop", 1)
+    shop.add(np.arange(50)[:, None], metadata={"text": [f"{n}:" + "a" * 9000 for n in range(50)]})
+    monkeypatch.setattr(limits, "REPLY_BYTES", 100_000)
+    where = [col("text").startswith(f"{n}:") for n in (7, 8, 9)]
+    assert shop.search(np.zeros((3, 1)), where=where).ids.tolist() == [[7], [8], [9]]
 
 
 def test_similar_and_within_take_a_filter_for_each(create):

@@ -123,6 +123,17 @@ def test_boosted_recall_meets_the_target(indexed, rng):
     assert any("ivf" in plan for plan in plans)
 
 
+def test_winners_are_found_beyond_the_empty_space_around_a_small_cluster(local, rng):
+    centres, promoted = rng.normal(size=(500, 32)), rng.random(500) < 0.15
+    rows = centres.repeat(35, axis=0) + 0.2 * rng.normal(size=(17_500, 32))
+    shop = local.create_collection("shop", 32, index="ivf")
+    shop.add(rows, metadata={"promoted": promoted.repeat(35)})
+    shop.wait_until_indexed()
+    queries = centres[:300] + 0.2 * rng.normal(size=(300, 32))
+    scores = np.sqrt(support.fast_distances(queries, rows)) - 10 * promoted.repeat(35)
+    assert support.recall(shop.search(queries, boost=10 * col("promoted")).ids, scores) >= 0.95
+
+
 def test_a_moving_now_and_small_updates_cost_no_pass(local, rng, monkeypatch):
     shop = Shop(local.create_collection("shop", 4, index="flat"), rng, rng.random((20_000, 4)))
     monkeypatch.setattr(boosts, "_LEAST_RANKED", 100)

@@ -263,3 +263,5 @@ def test_the_command_line_has_every_test(places):
     for text in ("title.upper()", "lat + 1", "(lat + 1).isin([1])", "lat * 2 in [1]", "1 < 2"):
         with pytest.raises(InvalidArgument, match="--where cannot use"):
             parse_where(text)
+    with pytest.raises(InvalidArgument, match="not UTF-8"):
+        parse_where("a == '\udc87'")

@@ -1,5 +1,6 @@
 """Operations that find rows like some examples and unlike others."""
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -134,8 +135,11 @@ def recommend_batch(
     if not users:
         return Hits([pb.Neighbors(plan="exact")])
     extras += sides
-    runs = runs_of(np.zeros(users, np.int64), reply_width(k, vectors), extras, _USERS[strategy])
+    sizes, width = np.zeros(users, np.int64), reply_width(k, vectors)
+    runs = runs_of(sizes, width, extras, _USERS[strategy])
     if len(runs) > 1:
+        # A request has work that its users share, so a small last one would cost them the most.
+        runs = runs_of(sizes, width, extras, math.ceil(users / len(runs)))
         options += yield from pinned_names("Recommend", self.name, source)
 
     def part(run: slice) -> Rpc:

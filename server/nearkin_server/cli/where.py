@@ -65,6 +65,8 @@ def _parse(option: str, text: str, read: Callable[[ast.expr], T]) -> T:
         return read(ast.parse(text.strip(), mode="eval").body)
     except SyntaxError as error:
         raise InvalidArgument(f"{option} cannot be read: {error.msg}; {_HELP[option]}") from None
+    except UnicodeError:
+        raise InvalidArgument(f"{option} cannot be read: it is not UTF-8 text") from None
     except (RecursionError, MemoryError):
         raise InvalidArgument(f"{option} is nested too deeply") from None
     except _Misfit as error:

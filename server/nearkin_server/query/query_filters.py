@@ -24,9 +24,13 @@ from nearkin_server.space.vectors import Queries
 # A filter that has this many queries is worth a search of its own, and so is each of so few.
 _MANY_QUERIES = 32
 _FEW_FILTERS = 2
-# So is one that matches a smaller share of its candidates, or whose query needs more of them.
+# So is one that matches less than this share of its candidates for each query that it has, up to
+# the share that a field's index serves; and one whose query needs more candidates than the widest.
 _LEAST_SHARE = 0.02
+_INDEXED_SHARE = 1 / 8
 _WIDEST = 4096
+_TRIAL_QUERIES = 16
+_TRIAL_WIDTH = 60
 
 
 class QueryFilters(NamedTuple):
@@ -61,8 +65,10 @@ class FilteredFetch:
         self._reader, self._params, self._names, self._queries = reader, params, names, queries
         self._filters, self._picks = filters
         count = len(self._filters)
+        uses = np.bincount(self._picks, minlength=count)
+        self._least_shares = np.minimum(_LEAST_SHARE * uses, _INDEXED_SHARE)
         #: Whether each filter gets a search of its own.
-        self._is_apart = np.bincount(self._picks, minlength=count) >= _MANY_QUERIES
+        self._is_apart = uses >= _MANY_QUERIES
         self._conditions: dict[int, Condition] = {}
         #: For each filter, a number that those of its form share.
         self._forms = np.zeros(count, np.int64)
@@ -75,6 +81,19 @@ class FilteredFetch:
                     )
                     self._forms[number] = forms.setdefault(condition.form, len(forms) + 1)
         self._is_apart |= self._forms == 0
+        if queries.size >= 4 * _TRIAL_QUERIES:
+            self._try_forms()
+
+    def _try_forms(self) -> None:
+        """Where most of a few filters of one form are narrow, as tenants' are, the search without
+        them would be wasted on the rest too."""
+        undecided = np.flatnonzero(~self._is_apart.take(self._picks))
+        for own in _groups(self._forms[self._picks[undecided]]):
+            if len(own) >= 4 * _TRIAL_QUERIES:
+                tried = undecided[own[:: len(own) // _TRIAL_QUERIES]]
+                self._together(tried, _TRIAL_WIDTH)
+                if self._is_apart[self._picks[tried]].mean() > 0.5:
+                    self._is_apart[self._picks[undecided[own]]] = True
 
     @property
     def is_mixed(self) -> bool:
@@ -87,21 +106,26 @@ class FilteredFetch:
         is_apart = self._is_apart.take(self._picks.take(some))
         parts: list[tuple[Ints, Candidates]] = []
         if not is_apart.all():
-            try:
-                parts.append((np.flatnonzero(~is_apart), self._together(some[~is_apart], width)))
-            except ResourceExhausted:  # The fields that the filters read are too long to bring.
-                self._is_apart[:] = is_apart[:] = True
+            if together := self._together(some[~is_apart], width):
+                parts.append((np.flatnonzero(~is_apart), together))
+            else:
+                is_apart[:] = True
         if is_apart.any() or not parts:
             places = np.flatnonzero(is_apart)
             parts += [(places[own], part) for own, part in self._apart(some[places], width)]
         return parts[0][1] if len(parts) == 1 else _padded(parts, len(some))
 
-    def _together(self, some: Ints, width: int) -> Candidates:
+    def _together(self, some: Ints, width: int) -> Candidates | None:
+        """None if the fields that the filters read are too long to bring for every candidate."""
         picks = self._picks.take(some)
         groups = _groups(self._forms.take(picks))
         fields = fields_of([self._conditions[picks.item(own[0])] for own in groups])
         names = list(dict.fromkeys([*self._names, *fields]))
-        found = self._reader.neighbours(self._queries.take(some), width, self._params, names)
+        try:
+            found = self._reader.neighbours(self._queries.take(some), width, self._params, names)
+        except ResourceExhausted:
+            self._is_apart[picks] = True
+            return None
         places = np.arange(len(found.distances)).reshape(len(some), -1)
         passes = np.empty(places.shape, bool)
         for own in groups:
@@ -109,7 +133,7 @@ class FilteredFetch:
             rows = places[own].ravel() if len(groups) > 1 else slice(None)
             cells = {name: found.columns[name].take(rows) for name in conditions[0].fields}
             passes[own] = matches(conditions, cells).reshape(len(own), -1)
-        self._is_apart[picks[passes.mean(axis=1) < _LEAST_SHARE]] = True
+        self._is_apart[picks[passes.mean(axis=1) < self._least_shares[picks]]] = True
         found = found._replace(columns={name: found.columns[name] for name in self._names})
         return Candidates(found, places.size < len(some) * width, passes)
 

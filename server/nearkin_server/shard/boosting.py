@@ -230,8 +230,7 @@ class _Scorer:
         distances, width = searched.distances, searched.distances.shape[1]
         if searched.is_exact:
             return np.zeros(len(distances), bool)
-        needed = searched.needed[:, None]
-        doubling = np.maximum(distances[:, -1:] - distances[:, width // 2 - 1, None], 1e-100)
+        needed, doubling = searched.needed[:, None], _doubling(distances)
 
         def rows_in_reach(boosts: Doubles) -> Doubles:
             """For a row with each boost: those near enough to win with it, over those met."""
@@ -294,6 +293,20 @@ class _Scorer:
     def _in_chunks(self, work: Callable[[slice], T], queries: int, rows: int) -> list[T]:
         seconds = queries * rows * self._segment.data.points.pair_seconds
         return workers.in_chunks(work, queries, seconds, max(_PAIRS_AT_ONCE // rows, 1))
+
+
+def _doubling(distances: Doubles) -> Doubles:
+    """How much farther each query must look to meet twice as many rows, as a column.
+
+    The far half of its rows spans that much. But the half may include the empty space around a
+    small cluster, beyond which rows come far faster. Under steady growth the same distance is
+    the median of each step times its rank, which no single leap can sway, so the less counts.
+    """
+    width = distances.shape[1]
+    far = distances[:, width // 2 - 1 :]
+    steps = (far[:, 1:] - far[:, :-1]) * np.arange(width // 2, width)
+    steps.partition(middle := steps.shape[1] // 2)
+    return np.maximum(np.minimum(far[:, -1] - far[:, 0], steps[:, middle]), 1e-100)[:, None]
 
 
 def _union(best: Found, other: Found) -> Found:
