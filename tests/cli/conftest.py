@@ -1,13 +1,18 @@
+import io
 import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from sklearn import datasets
-from typer.testing import CliRunner
+from typer.main import get_command
 
 from nearkin_server.cli.main import app
 from nearkin_server.cli.session import Session
+
+# Building it takes longer than most commands do.
+COMMAND = get_command(app)
 
 
 @pytest.fixture
@@ -17,9 +22,10 @@ def run(tmp_path, monkeypatch):
 
     def invoke(*arguments, text=False, data="data"):
         arguments = [*map(str, arguments), "--data", data, *([] if text else ["--json"])]
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.stdout if text else json.loads(result.stdout)
+        monkeypatch.setattr("sys.stdin", io.StringIO())
+        with redirect_stdout(io.StringIO()) as output:
+            assert not COMMAND.main(arguments, standalone_mode=False)
+        return output.getvalue() if text else json.loads(output.getvalue())
 
     return invoke
 

@@ -81,6 +81,7 @@ SPARK[1] = {"type": 0, "size": 2, "indices": [0], "values": [2.5]}
         pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(X)),
         list(map(json.dumps, X)),
         [[row] for row in X],
+        [list(map(str, row)) for row in X],
         [{"dense": row} for row in X],
     ],
 )
@@ -167,6 +168,7 @@ def test_a_qdrant_export(imported):
         ("t.json", '[{"a": 1}] [{"a": 2}]', "more follows"),
         ("t.vec", "3 2\na 0.5 1\nb 1 2\n", "counts 3 words, but it has 2"),
         ("t.fvecs", np.int32([2, 0, 0, 2, 0]).tobytes(), "ends within row 2"),
+        ("t.npy", b"\x93NUMPY\1\0\3\0{(\n", "header of an array is damaged"),
         ("t.parquet", "a,b", "not a Parquet file"),
         ("t.xlsx", "a,b", "not a workbook"),
         ("t.h5", "a,b", "not an HDF5 file"),

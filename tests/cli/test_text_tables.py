@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from nearkin import InvalidArgument
@@ -33,6 +34,7 @@ def with_column(*cells):
         ("t.csv", "0,1,kind\n0.5,-1.5,u\n2.5,0.25,v\n4,3.5,u\n"),
         ("t.csv", "0,1,label\n0.5,-1.5,1\n2.5,0.25,2\n4,3.5,1\n"),
         ("t.csv", "n,a,b\np,0.5,-1.5\nq,2.5,0.25\nr,4,3.5\nTotal,7,2.25\n,,\n"),
+        ("t.csv", "n,a,b\n,kg,m/s\np,0.5,-1.5\nq,2.5,0.25\nr,4,3.5\n"),
         ("t.csv", "a,empty,b\n0.5,,-1.5\n2.5,,0.25\n4,,3.5\n"),
         ("t.csv", "a;b\n0,5 €;(1,5)\n2,5 €;0,25\n4 €;3,5\n"),
     ],
@@ -143,6 +145,7 @@ def test_options_settle_what_has_two_readings(imported):
         (with_column("[1.5]", "[1.5, 2]", "[3, 4]"), "row 2, column 'c'.*most vectors have 2"),
         (with_column("[0.1 0.2 ... 0.9]"), "row 2, column 'c'.*not a vector"),
         (with_column("48.85, 2.35", "40.7, -74.0"), "--features 'c', or --metadata 'c'"),
+        ("x,sold_on\n1,45322\n", "'sold_on' looks like dates that a spreadsheet saved"),
         ("x,embedding\n1,AACAPw==\n", "'embedding' is named like a vector"),
         ("n,v\na,[1,2,3]\nb,[4,5,6]\n", "column"),
         ("x,y\n1,2\n".encode("utf-16"), "--encoding"),
@@ -180,12 +183,14 @@ def test_dates_go_into_a_field_of_text_as_they_are_written(imported, run, local)
     assert local.collection("old").get([1]).metadata["c"].tolist() == ["01/02/2024"]
 
 
-def test_files_without_a_header_are_matched_by_place(imported, run):
+def test_files_without_a_header_are_matched_by_place(imported, run, local):
     imported("t.csv", "1,0.5,1.5\n2,2.5,0.25\n1,4,3.5\n", "--label", "column 1")
     for text in ("1,2.5,0.5\n", "2.5,0.5\n", "a,b\n2.5,0.5\n", "2.5\n0.5\n"):
         Path("q.csv").write_text(text)
         assert [row["label"] for row in run("classify", "q.csv", "-k", 1)] == [2]
     np.save("q.npy", [4, 3.4])
     assert [hit["id"] for hit in run("search", "q.npy", "-k", 1)] == [2]
+    frame = pd.DataFrame({"width": [4], "height": [3.4]})
+    assert local.collection(imported.collection).search(frame, k=1).ids.tolist() == [[2]]
     run("import", "t.csv", "-c", imported.collection, "--label", "column 1", "--append")
     assert run("info")["rows"] == 6

@@ -89,7 +89,7 @@ class Cells:
             if type == "list":
                 texts = numbers.without_gaps(self._texts)
                 texts = pc.if_else(numbers.matches(texts, vectors.EMPTY), "[]", texts)
-                return convert_column(_strings(texts)._replace(type="json"), type, "")
+                return convert_column(convert_column(_strings(texts), "json", ""), type, "")
             return from_arrow(self._from_text(type))
         except CellRefused as error:
             self.refuse(np.arange(len(array)) == error.row, f"not {_NOUNS[type]}")
@@ -119,7 +119,7 @@ class Cells:
         if type == "float" and array.type == ARROW_TYPES[type]:
             self.refuse(pc.is_inf(array), "not a finite number")
             return from_arrow(pc.if_else(pc.is_nan(array), None, array))
-        if type in ("int", "bool") and array.type == ARROW_TYPES[type]:
+        if array.type == ARROW_TYPES[type] and type in ("int", "bool"):
             return from_arrow(array)
         return cast_column(as_column(array, f"column {quoted(self._name)}"), type, "")
 

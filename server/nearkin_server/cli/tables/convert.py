@@ -89,7 +89,7 @@ def _key_type(name: str, part: str, contents: Contents) -> ColumnType:
 
 def _field_type(contents: Contents) -> ColumnType:
     kind = contents.kind
-    if contents.lists:
+    if contents.lists and kind == "vector":
         if contents.is_declared_text or not (contents.lists.is_pure or contents.is_mixed):
             return "string"
         if contents.is_whole and contents.lists.is_pure:
@@ -121,6 +121,7 @@ def _is_lost(values: Floats, is_written: bool) -> bool:
     exponents = np.log10(np.abs(values.astype(FLOAT32)) + ~changed)
     unit = _POWERS[np.nan_to_num(np.floor(exponents), neginf=-60).astype(np.intp) + 60]
     values, single = values / unit, single / unit
+    tolerance = 4e-15 * np.abs(values)
     for decimals in (5, 6, 7, 8):
-        changed &= np.abs(single.round(decimals) - values) > 4e-15 * np.abs(values)
+        changed &= np.abs(single.round(decimals) - values) > tolerance
     return bool(changed.any())

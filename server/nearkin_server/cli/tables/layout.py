@@ -15,6 +15,7 @@ _ID_NAMES = re.compile(
     r"|unnamed: \d+|__index_level_\d+__)|.*[a-z]I[dD]"
 )
 _VECTOR_NAMES = re.compile(r"(?i)(.*[ _.-])?(embeddings?|emb|vectors?|vec|features)([ _.-].*)?")
+_DATE_NAMES = re.compile(r"(.* )?date( .*)?|.+ (on|at)")
 _MADE_UP_NAMES = re.compile(r"column \d+|Unnamed: 0")
 # A shorter list may as well be a position, a size or a few tags.
 _LONG_LIST = 8
@@ -121,6 +122,12 @@ def for_import(
                     f"use it as the id, --ignore {option}, --metadata {option}, or name the "
                     "features with --features"
                 )
+        for name in _without(chosen, features):
+            if survey.columns[name].could_be_serial_dates and _DATE_NAMES.fullmatch(plain(name)):
+                raise InvalidArgument(
+                    f"column {quoted(name)} looks like dates that a spreadsheet saved as numbers; "
+                    "format them as dates, or pass it to --metadata, --ignore or --features"
+                )
     known = {plain(field): field for field in fields}
     for name in kept + _without(rest, chosen):
         if name in (ID, LABEL) or kinds[name] == "unsupported":
@@ -157,7 +164,7 @@ def for_queries(
 
 def feature_names(survey: Survey, layout: Layout, known: Sequence[str]) -> tuple[str, ...]:
     """The names to store the features under, in the layout's order, or none."""
-    if "vector" in map(survey.kinds.get, layout.features):
+    if any(survey.columns[name].lists for name in layout.features):
         return tuple(survey.table.hints.get("feature_names", ()))
     if not survey.table.is_named:
         # Where other numbers lie among the features, only their places tell a later file's apart.
@@ -204,6 +211,12 @@ def _vector_column(
 ) -> str | None:
     """The column of lists that holds the features. Any other holds tags, a position or the like."""
     lists = {name: own for name in free if (own := survey.columns[name].lists)}
+    # Lists of numbers in quotes are mostly tags.
+    lists = {
+        n: own
+        for n, own in lists.items()
+        if survey.kinds[n] == "vector" or _VECTOR_NAMES.fullmatch(n)
+    }
     stored = set(map(plain, fields))
     if has_numbers or any(plain(name) not in stored for name in lists):
         lists = {name: own for name, own in lists.items() if plain(name) not in stored}

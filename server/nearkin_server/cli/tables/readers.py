@@ -6,6 +6,7 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pyarrow as pa
@@ -53,10 +54,22 @@ def open_table(source: Source) -> Table:
 
     def pages() -> Iterator[Page]:
         with _explained(source):
-            yield from (page for page in unexplained() if len(page.rows))
+            yield from (page for page in _read_ahead(unexplained()) if len(page.rows))
 
     table.pages = pages
     return table
+
+
+def _read_ahead(pages: Iterator[Page]) -> Iterator[Page]:
+    """Parse the next page while the caller works on this one. Arrow lets go of the GIL for both."""
+    pool = ThreadPoolExecutor(1, "nearkin-read")
+    try:
+        coming = pool.submit(next, pages, None)
+        while page := coming.result():
+            coming = pool.submit(next, pages, None)
+            yield page
+    finally:
+        pool.shutdown(wait=False)
 
 
 def _reader(source: Source) -> tuple[str, str]:

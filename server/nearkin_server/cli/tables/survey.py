@@ -68,6 +68,7 @@ class Contents:
     kind: Kind
     #: Whether it numbers the rows.
     is_counter: bool
+    could_be_serial_dates: bool
     #: Whether some cell is written with a fraction; and whether all its numbers are whole even so.
     has_fractions: bool
     is_whole: bool
@@ -144,6 +145,9 @@ class Survey:
         return Contents(
             kind,
             is_counter=kind == "int" and tally.counted == self.rows > 3,
+            could_be_serial_dates=self.table.is_text
+            and tally.could_be_serial_dates
+            and forms.keys() <= {"int", "1.5"},
             has_fractions=bool(kinds["float"]),
             is_whole=tally.is_whole,
             is_dressed=tally.is_dressed,
@@ -152,7 +156,7 @@ class Survey:
             is_declared_text=is_declared_text,
             is_mixed=tally.is_json
             or (tally.is_typed and (tally.is_declared_text or len(kinds) > 1)),
-            lists=self._lists(tally, kinds) if kind == "vector" else None,
+            lists=self._lists(tally, kinds) if kind in ("vector", "list") and tally.sizes else None,
             date_order=order,
             doubt=doubt,
             remark=_remark(tally, kinds, names) if kind in ("string", "muddled") else None,
@@ -178,7 +182,10 @@ class Survey:
 
     def _lists(self, tally: Tally, kinds: Counter[str]) -> Lists:
         [(size, count)] = tally.sizes.most_common(1)
-        is_regular = count >= 0.8 * tally.sizes.total() and kinds["vector"] >= 0.8 * self.rows
+        is_regular = (
+            count >= 0.8 * tally.sizes.total()
+            and kinds["vector"] + kinds["list"] >= 0.8 * self.rows
+        )
         _, example = tally.examples.get("bracketed", (0, ""))
         is_plain = bool(tally.forms["vector"]) or (
             example[:1] == "[" and not tally.is_declared_text

@@ -58,6 +58,8 @@ class Tally:
         #: How many of its numbers may be something else; see `numbers.DOUBTFUL`.
         self.doubtful = 0
         self.is_dressed = False
+        #: Whether its numbers are all what a spreadsheet stores for the years 1954 to 2091.
+        self.could_be_serial_dates = True
         #: Whether each of its numbers, in lists too, is whole and safe in a float.
         self.is_whole = True
         #: Whether a format that has types gave it as text, as `JSON`, or in another type.
@@ -92,6 +94,8 @@ class Tally:
             self.is_whole &= pa.types.is_integer(items.type) and not items.null_count
         elif form == "list" and array.flatten().null_count:
             form = "json"
+        elif form == "list" and numbers.are_plain(_sample(array.flatten().cast(pa.string()))):
+            self._see_sizes(array)  # Some writers put every number in quotes.
         self.forms[form] += len(array) - array.null_count
 
     def _see_declared_text(self, texts: Any, rows: NDArray[np.int64]) -> None:
@@ -143,7 +147,12 @@ class Tally:
         self.forms["code" if is_padded.true_count else self._follow(texts)] += len(texts)
         return True
 
+    def _see_range(self, values: NDArray[Any]) -> None:
+        if self.could_be_serial_dates:
+            self.could_be_serial_dates = bool(((values > 20_000) & (values < 70_000)).all())
+
     def _see_floats(self, values: NDArray[np.float64]) -> None:
+        self._see_range(values)
         if self.is_whole:
             self.is_whole = bool(((np.floor(values) == values) & (abs(values) <= 2**53)).all())
 
@@ -157,6 +166,7 @@ class Tally:
             values = np.asarray(array.drop_null().cast(pa.int64()))
         except pa.ArrowInvalid:
             return "code"
+        self._see_range(values)
         if self._next in (None, values[0]) and (np.diff(values) == 1).all():
             self._next, self.counted = int(values[-1]) + 1, self.counted + len(values)
         return "int"

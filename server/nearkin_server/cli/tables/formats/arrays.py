@@ -4,6 +4,7 @@ import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -146,7 +147,10 @@ class _NpyArray:
         except ValueError:
             raise ValueError("it is not one of NumPy's files") from None
         read_header = format.read_array_header_1_0 if is_old else format.read_array_header_2_0
-        self.shape, self._by_column, self.dtype = read_header(file)
+        try:
+            self.shape, self._by_column, self.dtype = read_header(file)
+        except (ValueError, TypeError, SyntaxError, TokenError):
+            raise ValueError("the header of an array is damaged") from None
         self._file = file
         self._whole: NDArray[Any] | None = None
 

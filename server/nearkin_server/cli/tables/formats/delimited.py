@@ -31,6 +31,8 @@ from nearkin_server.cli.tables.formats.source import Source
 from nearkin_server.cli.tables.table import Page, Table, bad_cell
 
 _SAMPLE_CHARACTERS = 1 << 17
+# Arrow is a third quicker if what it parses at a time stays in the cache.
+_STEP = 1 << 20
 
 
 class _StrayQuote(InvalidArgument):
@@ -65,10 +67,14 @@ def text_page(first: int, rows: Any, names: list[str], columns: list[Any]) -> Pa
 
 def _trimmed(texts: Any) -> Any:
     # As signed bytes, every kind of space is 32 or less, and a column of numbers seldom has one.
-    if np.frombuffer(texts.buffers()[2] or b"", np.int8).min(initial=33) > 32:
+    if _lowest_byte(texts, np.int8) > 32:
         return texts
     texts = pc.utf8_trim_whitespace(texts)
     return pc.if_else(pc.equal(texts, ""), None, texts)
+
+
+def _lowest_byte(texts: Any, type: Any) -> int:
+    return int(np.frombuffer(texts.buffers()[2] or b"", type).min(initial=127))
 
 
 def _read(source: Source, text: str, dialect: Dialect) -> Table:
@@ -118,12 +124,12 @@ class _Reader:
         with self._open() as file:
             for size in sizes:
                 data = self.dialect.tidied(file.read(size))
-                cells, blank = self._parse(data, first)
+                cells, blank = self._parse(data, first, _STEP)
                 count = len(cells) + len(blank)
                 rows = np.delete(np.arange(count), blank)
                 columns = [column.combine_chunks() for column in cells.columns]
                 page = text_page(first, rows, self.heading.names, columns)
-                if not self.source.options.quote and self.dialect.quote.encode() in data:
+                if self.dialect.quote and not self.source.options.quote:
                     self._check_swallowed(page)
                 yield page
                 first += count
@@ -134,7 +140,7 @@ class _Reader:
             file.readline()
         return file
 
-    def _parse(self, data: bytes, first: int) -> tuple[Any, list[int]]:
+    def _parse(self, data: bytes, first: int, step: int) -> tuple[Any, list[int]]:
         """The rows of a block, and the places of the blank ones that are not among them."""
         names, delimiter = self.heading.names, self.dialect.delimiter
         blank: list[int] = []
@@ -150,9 +156,7 @@ class _Reader:
         try:
             return pyarrow.csv.read_csv(
                 pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=names
-                ),
+                pyarrow.csv.ReadOptions(use_threads=False, block_size=step, column_names=names),
                 pyarrow.csv.ParseOptions(
                     delimiter=delimiter,
                     quote_char=self.dialect.quote or False,
@@ -168,12 +172,15 @@ class _Reader:
                 ),
             ), blank
         except pa.ArrowInvalid:
+            if not uneven and step <= len(data):  # A row may be longer than a step.
+                return self._parse(data, first, len(data) + 1)
             if not uneven:
                 raise
         row = uneven[0]
+        text = row.text.replace(delimiter, self.dialect.separator)
         raise InvalidArgument(
             f"{self.source.path.name}: row {first + row.number - 1} has {row.actual_columns} "
-            f"cells, not {len(names)}: {quoted(row.text.replace(delimiter, self.dialect[0]))}"
+            f"cells, not {len(names)}: {quoted(text)}"
         )
 
     def _stray_quote(self, sizes: list[int], block: str) -> _StrayQuote:
@@ -191,8 +198,9 @@ class _Reader:
         separator = None if self.dialect.separator == SPACE else self.dialect.separator
         width = len(page.columns)
         for name, column in page.columns.items() if width > 1 else ():
-            if not (has_lines := pc.match_substring_regex(column, "[\r\n]")).true_count:
+            if _lowest_byte(column, np.uint8) > ord("\r"):
                 continue
+            has_lines = pc.match_substring_regex(column, "[\r\n]")
             separators = pc.count_substring(column, self.dialect.separator)
             suspects = pc.and_(has_lines, pc.greater_equal(separators, width - 1))
             for place in np.flatnonzero(suspects.fill_null(False)):

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
@@ -51,7 +53,7 @@ class Dialect(NamedTuple):
         if self.separator == SPACE:
             data = _replace(data, rf"[ \t]*({self._quoted}|[^ \t\r\n]+)[ \t]*", rf"\1{_UNIT}")
             return _replace(data, rf"{_UNIT}([\r\n]|$)", r"\1")
-        if has_quotes and f" {quote}" in text and _has(data, rf"(^|[{self._ends}]) +{quote}"):
+        if has_quotes and self._may_be_padded(data) and _has(data, rf"(^|[{self._ends}]) +{quote}"):
             return _replace(data, rf" *({self._quoted}) *|([^{self._ends}]+)", r"\1\2")
         return data
 
@@ -75,7 +77,7 @@ class Dialect(NamedTuple):
         if not self.quote or self.quote not in text:
             return "closed"
         data, cells = text.encode(), f"^(?:{self._cell}[{self._ends}])*"
-        if _has(data, f"{cells}{self._cell}$"):
+        if self._is_plainly_closed(data) or _has(data, f"{cells}{self._cell}$"):
             return "closed"
         return "open" if _has(data, f"{cells} *{self._quoted[:-1]}$") else "stray"
 
@@ -83,6 +85,24 @@ class Dialect(NamedTuple):
         """The number of lines before the first quoted cell that is not closed as it should be."""
         good = re.match(f"(?:{self._cell}[{self._ends}])*+", text)
         return len(re.findall(r"\r\n?|\n", good[0])) if good else 0
+
+    # These two look only beside the quotes, which is far quicker than a pattern over every byte.
+    def _may_be_padded(self, data: bytes) -> bool:
+        return bool((self._beside_quotes(data)[0] == ord(" ")).any())
+
+    def _is_plainly_closed(self, data: bytes) -> bool:
+        before, after = self._beside_quotes(data)
+        edges = list(f"{self.separator}{self.quote}\r\n".encode())
+        opens, closes = np.isin(before[::2], edges), np.isin(after[1::2], edges)
+        return len(opens) == len(closes) and bool(opens.all() and closes.all())
+
+    def _beside_quotes(self, data: bytes) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        """The byte before each quote and the one after, with a line end beyond the data."""
+        codes = np.frombuffer(data, np.uint8)
+        places = np.flatnonzero(codes == ord(self.quote))
+        before = np.where(places > 0, codes[places - 1], ord("\n"))
+        after = np.where(places + 1 < len(codes), codes.take(places + 1, mode="clip"), ord("\n"))
+        return before, after
 
     @property
     def _ends(self) -> str:
@@ -127,7 +147,12 @@ def _separator(text: str, options: ReadOptions) -> str:
     samples = {own: Dialect(own, quote).sample(text) for own in _SEPARATORS}
     best = max(samples, key=lambda own: _fit(samples[own]))
     spaced = Dialect(SPACE, quote).sample(text)
-    if _fit(spaced) <= _fit(samples[best]) or usual_width(spaced) < 2:
+    if usual_width(spaced) < 2:
+        return best
+    endings = [Dialect(own, quote).ending(text) for own in (best, SPACE)]
+    if endings == ["stray", "closed"] and f"{quote} {quote}" in text:
+        return SPACE  # Only with spaces do the quotes enclose the cells.
+    if _fit(spaced) <= _fit(samples[best]):
         return best
     cells = [cell for _, row in spaced for cell in row]
     share = sum(map(is_number, cells)) / len(cells)

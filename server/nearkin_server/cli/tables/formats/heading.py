@@ -75,7 +75,23 @@ def read_heading(path: Path, rows: Rows, header: bool | None, has_row_names: boo
     for name, count in Counter(names).most_common(1):
         if count > 1:
             raise InvalidArgument(f"{path.name} has {count} columns named {quoted(name)}")
+    if len(rest) > 2 and rows[start + 1][1] is rest[0] and _holds_units(rest[0], rest[1:]):
+        skipped = rows[start + 1][0]
+        notes.append(
+            f"Row {skipped + 1} is taken for units: {quoted(' '.join(filter(None, rest[0])))}."
+        )
     return Heading(names, skipped + 1, True, notes)
+
+
+def _holds_units(row: list[str], below: list[list[str]]) -> bool:
+    """Whether it has a short word above several columns of numbers, and nothing else."""
+    words = {n: cell for n, cell in enumerate(row) if cell}
+    return len(words) > 1 and all(
+        re.fullmatch(r"\D.{0,9}", cell)
+        and not (is_number(cell) or cell in numbers.GAPS)
+        and all(is_number(own[n]) for own in below)
+        for n, cell in words.items()
+    )
 
 
 def _is_title(row: list[str], width: int) -> bool:
