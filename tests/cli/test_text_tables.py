@@ -112,6 +112,17 @@ def test_a_field_has_the_values_written(imported, cells, values):
     assert found == values
 
 
+def test_a_stated_type_names_the_cell_that_lacks_it(imported):
+    text = with_column("31/01/2024", "01/02/2024", "soon")
+    assert imported("t.csv", text)["c"][0] == "31/01/2024"
+    assert imported.result["notes"] == [
+        "Column 'c' is kept as text, since row 4's 'soon' is no date."
+    ]
+    for type, row in (("timestamp", 4), ("list", 2), ("int", 2)):
+        with pytest.raises(InvalidArgument, match=f"row {row}, column 'c'"):
+            imported("t.csv", text, "--type", f"c={type}")
+
+
 def test_options_settle_what_has_two_readings(imported):
     text = with_column("01/02/2024", "03/04/24")
     assert imported("t.csv", text, "--dates", "mdy")["c"] == [day(2024, 1, 2), day(2024, 3, 4)]

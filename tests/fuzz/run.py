@@ -41,6 +41,7 @@ def main():
             (corpus / str(number)).write_bytes(seed)
         options = ["-max_total_time=600", "-timeout=60", *options, str(corpus)]
     warnings.simplefilter("error", RuntimeWarning)
+    warnings.simplefilter("ignore", SyntaxWarning)
     atheris.Setup([sys.argv[0], *options], run)
     atheris.Fuzz()
 

@@ -41,10 +41,12 @@ def export_rows(
         nonlocal written
         for rows in out.track("Exporting", collection.scan(where), len, collection.count(where)):
             columns = rows._batch.columns
-            for name in {*columns, *types} - {LABEL if LABEL not in columns else ID}:
-                own = columns.get(name)
-                if own is None or (own.type != types.get(name) and own.has_value.any()):
-                    raise FailedPrecondition(f"{name!r} changed during the export; run it again")
+            changed = types.keys() - {*columns, LABEL}
+            changed |= {
+                n for n, c in columns.items() if c.type != types.get(n) and c.has_value.any()
+            }
+            for name in changed:
+                raise FailedPrecondition(f"{name!r} changed during the export; run it again")
             arrays = [
                 writers.arrow_cells(columns.get(name) or nulls(len(rows)), type, name)
                 for name, type in types.items()

@@ -110,17 +110,15 @@ class Cells:
         if pa.types.is_floating(self._array.type):
             is_rounded = pc.greater(pc.abs(self._array.cast(pa.float64())), 2.0**53)
             self.refuse(is_rounded, "a float so large that it has lost some digits")
+            texts = pc.if_else(self._array.is_null(nan_is_null=True), None, texts)
         too_long = pc.greater(pc.utf8_length(texts), limits.TEXT_LENGTH)
         self.refuse(too_long, f"which is over {limits.TEXT_LENGTH:,} long")
         return _strings(texts)
 
     def _from_typed(self, type: ColumnType) -> Column:
         array = self._array
-        if type == "float" and array.type == ARROW_TYPES[type]:
-            self.refuse(pc.is_inf(array), "not a finite number")
-            return from_arrow(pc.if_else(pc.is_nan(array), None, array))
-        if array.type == ARROW_TYPES[type] and type in ("int", "bool"):
-            return from_arrow(array)
+        if pa.types.is_floating(array.type):
+            self.refuse(pc.is_inf(array.cast(pa.float64())), "not a finite number")
         return cast_column(as_column(array, f"column {quoted(self._name)}"), type, "")
 
     def _from_text(self, type: ColumnType) -> Any:

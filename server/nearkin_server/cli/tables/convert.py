@@ -34,7 +34,9 @@ class Converter:
             part: self._type_of(name, part, stored.get(part, "null"))
             for part, name in layout.cells.items()
         }
-        as_text = {layout.cells[part] for part, type in self.types.items() if type == "string"}
+        as_text = {
+            layout.cells[part] for part, type in self.types.items() if type in ("string", "json")
+        }
         for name in [*layout.features, *layout.cells.values()]:
             if (doubt := survey.columns[name].doubt) and name not in as_text:
                 raise InvalidArgument(f"{table.path.name}: {doubt}")

@@ -152,10 +152,10 @@ def for_queries(
         return Layout(names.many(options.features), cells)
     rest = [name for name in survey.kinds if name not in cells.values() and plain(name) != LABEL]
     rest = _without(rest, list(survey.table.hints.get("columns", ())))
-    numeric = [name for name in rest if survey.kinds[name] in _NUMERIC]
-    has_vectors = "vector" in survey.kinds.values()
-    if len(numeric) == 1 and survey.rows == dim > 1 and not cells and not has_vectors:
-        return Layout(numeric, cells, is_upright=True)
+    if len(survey.kinds) == len(rest) == 1 and survey.rows == dim > 1:
+        [name] = rest
+        if survey.kinds[name] in _NUMERIC and not (survey.table.is_named and name in features):
+            return Layout(rest, cells, is_upright=True)
     chosen = _features(survey, rest, features, fields)
     if len(chosen) > dim and not (features and survey.table.is_named):
         chosen = [name for name in chosen if not _looks_like_id(name, survey)]
@@ -225,7 +225,12 @@ def _vector_column(
         has_fractions = not survey.columns[name].is_whole
         return bool(_VECTOR_NAMES.fullmatch(name)), has_fractions, lists[name].is_plain
 
-    likely = [name for name, own in lists.items() if own.is_regular or any(rank(name)[:2])]
+    def is_likely(name: str) -> bool:
+        is_named, has_fractions, _ = rank(name)
+        could_be_phone = survey.columns[name].is_declared_text and lists[name].size < _LONG_LIST
+        return is_named or has_fractions or (lists[name].is_regular and not could_be_phone)
+
+    likely = list(filter(is_likely, lists))
     if not (likely := likely or ([] if has_numbers else list(lists))):
         return None
     best = max(map(rank, likely))

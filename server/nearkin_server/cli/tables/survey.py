@@ -135,7 +135,7 @@ class Survey:
         for form, count in forms.items():
             kinds[names.get(form, form)] += count
         kind = _kind(kinds.copy(), tally)
-        order, doubt = self._dates(name, tally) if kind == "timestamp" else (None, None)
+        order, doubt = self._dates(name, tally)
         if kind in ("int", "float", "code") and forms["1,234"] and not self._is_mark_sure:
             doubt = (
                 f"the commas in column {quoted(name)} could mark decimals or thousands, as in "

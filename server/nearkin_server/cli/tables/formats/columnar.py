@@ -125,7 +125,7 @@ def _parquet(path: Path) -> Iterator[Any]:
 
 
 def _ipc(path: Path) -> Iterator[Any]:
-    with pa.OSFile(str(path)) as file:
+    with pa.memory_map(str(path)) as file:
         if _magic(path) == b"ARRO":
             reader = pa.ipc.open_file(file)
             yield from map(reader.get_batch, range(reader.num_record_batches))

@@ -11,7 +11,22 @@ import pyarrow.compute as pc
 from nearkin_server.cli.tables.options import Mark
 
 GAPS = frozenset(
-    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "None", "?", r"\N"]
+    [
+        "NA",
+        "N/A",
+        "n/a",
+        "#N/A",
+        "<NA>",
+        "NaN",
+        "nan",
+        "NaT",
+        "NULL",
+        "null",
+        "None",
+        "?",
+        r"\N",
+        ".",
+    ]
 )
 OTHER_MARK: dict[Mark, Mark] = {".": ",", ",": "."}
 CURRENCY = "[$€£¥₹₩₽₪₺₫฿]"
