@@ -24,7 +24,8 @@ def run(tmp_path, monkeypatch):
         arguments = [*map(str, arguments), "--data", data, *([] if text else ["--json"])]
         monkeypatch.setattr("sys.stdin", io.StringIO())
         with redirect_stdout(io.StringIO()) as output:
-            assert not COMMAND.main(arguments, standalone_mode=False)
+            status = COMMAND.main(arguments, standalone_mode=False)
+        assert not status, output.getvalue()
         return output.getvalue() if text else json.loads(output.getvalue())
 
     return invoke
