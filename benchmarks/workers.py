@@ -22,6 +22,7 @@ import nearkin
 from benchmarks import datasets, unary
 from benchmarks.common import copy_of, in_turn, latencies, loaded, print_table, spread
 from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.transport.processes.setup import default_workers
 from tests.workers.connections import client_of_each, processes_of
 
 WORKERS = (1, 2, 4)
@@ -61,6 +62,12 @@ def throughput(directory, queries, rounds):
         gain, cost = np.median(own / results[1], axis=0)
         rows.append([count, spread(rates), f"{gain:.2f}", spread(times), f"{cost:.2f}"])
     print_table(["workers", "searches/s", "ratio", "CPU µs a call", "ratio"], rows)
+
+    # This supposes callers on other hosts, and that memory keeps up with the cores.
+    dearest = max(np.median(own[:, 1]) for own in results.values())
+    defaults = {cores: default_workers(cores, 64 << 30) for cores in (4, 8, 16, 32)}
+    rows = [[cores, count, f"{count * 1e6 / dearest:,.0f}"] for cores, count in defaults.items()]
+    print_table(["cores", "workers by default", "searches/s, an estimate"], rows)
 
 
 def memory(directory, data):

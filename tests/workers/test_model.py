@@ -1,7 +1,12 @@
 """Writes through one process, and reads through all the others, against a plain model."""
 
+import mmap
 import os
 import signal
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import numpy as np
@@ -10,6 +15,7 @@ import pytest
 import nearkin
 from nearkin import col
 from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.storage.sqlite import writable
 from tests import support
 from tests.workers.connections import client_of_each, processes_of
 
@@ -94,3 +100,58 @@ def test_no_process_gives_a_stale_or_wrong_answer_across_merges_swaps_and_kills(
                 for action in ("upsert", "merge", "swap"):
                     model.write(db, action)
                     model.check(read_only)
+
+
+def write_until_killed(directory, acknowledged, rng):
+    """Add rows that are numbered from 0, and move them to a new collection now and then."""
+    writable._MOST_WAL_BYTES, writable._WAL_CHECK_SECONDS, writable._STALLED_SECONDS = 100_000, 0, 0
+    while True:
+        with nearkin.open(directory) as db:
+            live = db.collection("live")
+            for action in rng.choice(["add", "merge", "swap"], 10, p=[0.8, 0.1, 0.1]):
+                count = live.count()
+                if action == "add":
+                    live.upsert([count], [[count]])
+                    acknowledged[0] = count + 1
+                elif action == "merge":
+                    live.optimize()
+                else:
+                    name = f"v{time.time_ns()}"
+                    db.create_collection(name, 1).upsert(range(count), np.arange(count)[:, None])
+                    db.set_aliases({"live": name})
+                    for older in set(db.list_collections()) - {name}:
+                        db.drop_collection(older)
+
+
+def test_reads_race_a_writer_that_comes_and_goes_and_is_killed_at_any_moment(tmp_path, rng):
+    acknowledged, stop = memoryview(mmap.mmap(-1, 8)).cast("q"), threading.Event()
+    with nearkin.open(tmp_path) as db:
+        db.create_collection("first", 1).upsert([0], [[0]])
+        db.set_aliases({"live": "first"})
+
+    def read(live):
+        while not stop.wait(0.0005):
+            least = acknowledged[0]
+            last = live.search([1e6], k=1).ids.item()
+            assert live.count() >= last + 1 >= least
+
+    with nearkin.open(tmp_path, read_only=True) as db, ThreadPoolExecutor(2) as threads:
+        readers = [threads.submit(read, db.collection("live")) for _ in range(2)]
+        try:
+            for seed in range(3 * ROUNDS):
+                goal = acknowledged[0] + rng.integers(5, 20)
+                if (writer := os.fork()) == 0:
+                    try:
+                        write_until_killed(tmp_path, acknowledged, np.random.default_rng(seed))
+                    except BaseException:
+                        traceback.print_exc()
+                    os._exit(1)
+                try:
+                    support.eventually(lambda: acknowledged[0] >= goal, 30)  # noqa: B023
+                finally:
+                    os.kill(writer, signal.SIGKILL)
+                    os.waitpid(writer, 0)
+        finally:
+            stop.set()
+        for reader in readers:
+            reader.result()

@@ -1,10 +1,12 @@
 """What holds for a server as a whole, however many processes it has."""
 
+import asyncio
 import json
 import signal
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from urllib.parse import urlsplit
 
 import psutil
@@ -17,11 +19,13 @@ from nearkin.core import limits
 from nearkin.core.rpc import path
 from nearkin.v1.collections_pb2 import CreateCollectionRequest
 from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.collection.local import LocalEngine
 from nearkin_server.memory import MemoryBudget, Reservation
 from nearkin_server.service.access import Listener
-from nearkin_server.transport.processes import pool
+from nearkin_server.service.monitoring import Monitor
 from nearkin_server.transport.processes.board import Board
-from nearkin_server.transport.processes.setup import default_workers
+from nearkin_server.transport.processes.pool import serving_with_workers
+from nearkin_server.transport.processes.setup import default_workers, follow_directory
 from tests import support
 from tests.transport.test_operations import fetch
 from tests.workers.connections import client_of_each, processes_of
@@ -107,13 +111,22 @@ def test_a_write_through_a_worker_is_counted_once_and_keeps_its_error(served):
     assert metrics["calls_total", "OK", "Upsert"] == 1
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_second_server_cannot_take_either_port(served, workers):
-    for port in (served.server.port, urlsplit(served.server.url).port):
-        for ports in ({"port": port}, {"port": 0, "http_port": port}):
-            listener = Listener(**ports, workers=workers)
-            with pytest.raises(FailedPrecondition, match="in use"), pool._reserved(listener):
-                pass
+@pytest.mark.parametrize(("workers", "taken"), [(1, "grpc"), (1, "http"), (2, "grpc"), (2, "http")])
+def test_a_second_server_cannot_take_either_port(served, tmp_path, workers, taken):
+    port = served.server.port if taken == "grpc" else 0
+    http_port = urlsplit(served.server.url).port if taken == "http" else 0
+    listener = Listener(port=port, http_port=http_port, workers=workers)
+
+    async def serve(engine):
+        follower = partial(follow_directory, tmp_path)
+        async with serving_with_workers(engine, listener, Monitor(), follower):
+            pass
+
+    with (
+        closing(LocalEngine(tmp_path)) as engine,
+        pytest.raises(FailedPrecondition, match="in use"),
+    ):
+        asyncio.run(serve(engine))
 
 
 def test_a_worker_that_hangs_is_replaced_and_no_counter_falls(served):
