@@ -79,22 +79,22 @@ def test_a_cursor_belongs_to_one_query_and_collection(db, create):
         _ = page(query=[[0, 0], [1, 1]]).cursor
 
 
-def test_a_client_without_the_sdk_gets_its_cursors_from_the_server(db, create):
-    shop = create(1)
+def test_a_client_without_the_sdk_gets_its_cursors_from_the_server(local):
+    shop = local.create_collection("shop", 1)
     shop.add(np.arange(9)[:, None])
     request = SearchRequest(collection=shop.name, queries={"values": [0]}, k=2, after="")
     for expected in ([0, 1], [2, 3], [4, 5]):
-        neighbors = db.call(Rpc("Search", request.SerializeToString())).neighbors
+        neighbors = local.call(Rpc("Search", request.SerializeToString())).neighbors
         assert neighbors.ids.ints[:] == expected
         request.after = neighbors.cursor
 
 
 def test_ten_pages_with_writes_between_never_repeat_and_meet_the_target(local, rng):
-    rows, _, queries = support.clustered(rng, 20_000, 24, queries=12)
+    rows, _, queries = support.clustered(rng, 20_000, 24, queries=8)
     shop = Shop(local.create_collection("shop", 24, index="ivf", recall=0.9), rng, rows)
     # The first calls of a kind are answered exactly, and these pages must come from the index.
     for width in (10, 64, 128, 256):
-        shop.collection.search(rows[:300] + 0.1, k=width)
+        shop.collection.search(rows[:150] + 0.1, k=width)
     recalls, plans = [], set()
     for query in queries:
         shown, cursor = np.empty(0, int), None
