@@ -21,7 +21,9 @@ from nearkin_server.faiss_loader import faiss
 
 K, RECALL, BITS = 10, 0.95, 256
 TARGETS = (0.8, 0.87, 0.92, 0.95, 0.98)
-QUERIES, LONE_QUERIES = 2000, 300
+QUERIES, LONE_QUERIES, EXACT_QUERIES = 2000, 1000, 300
+# Until an index has evidence on each sort of query, it answers some of them exactly.
+WARM_UPS = 5
 
 
 def load(stack, rows, dim, **settings):
@@ -42,7 +44,8 @@ def around_the_recall(searches, queries, recall_of):
     """Of searches in order of effort, the two on either side of `RECALL`, with their weights."""
     below = None
     for search in searches:
-        search(queries)  # An index gathers evidence on the first queries that it meets.
+        for _ in range(WARM_UPS):
+            search(queries)
         if (recall := recall_of(search(queries))) >= RECALL:
             if below is None:
                 raise SystemExit(f"the least effort has a recall of {recall:.3f} already")
@@ -161,7 +164,7 @@ def compare_bits(data, repeats):
                 systems[name] = (
                     [(own[0], 1)] if is_exact else around_the_recall(own, queries, recall_of)
                 )
-            speeds = rates(systems, queries[:LONE_QUERIES] if kind == "flat" else queries, repeats)
+            speeds = rates(systems, queries[:EXACT_QUERIES] if kind == "flat" else queries, repeats)
         return [
             kind,
             *(f"{own:,.0f}" for own in speeds["faiss"]),
