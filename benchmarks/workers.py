@@ -46,7 +46,11 @@ def throughput(directory, queries, rounds):
             calls = rate * (unary.SECONDS + unary.WARM_UP_SECONDS)
             return rate, (cpu_seconds(server) - before) / calls * 1e6
 
-        run()  # Each process gathers its evidence on recall.
+        # Each process first gathers its evidence on recall, for which it searches exactly.
+        for db in client_of_each(server, server.url).values():
+            with db:
+                db.collection("wordnet").search(queries)
+        run()
         return run
 
     with ExitStack() as stack:
