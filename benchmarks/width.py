@@ -1,7 +1,7 @@
 """Every operation through every interface, beside a baseline in plain NumPy, Faiss or SQLite.
 
-The cases between them cover both sizes, both kinds of id, every metric, 8 and 1,536 dimensions,
-and 10 and 100,000 classes. Times are medians, in milliseconds.
+The cases between them cover both sizes, both kinds of id, every metric but hamming, 8 and 1,536
+dimensions, and 10 and 100,000 classes. Times are medians, in milliseconds.
 """
 
 import argparse
@@ -9,7 +9,8 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from itertools import count
+from functools import partial
+from itertools import count, cycle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +56,8 @@ class Data:
         self.ids = np.char.add("item-", numbers.astype(str)) if case.text_ids else numbers
         self.labels = np.random.default_rng(0).integers(case.classes, size=case.rows)
         self.prices = numbers % 100
+        self.tenants = np.random.default_rng(2).integers(case.rows // 50, size=case.rows)
+        self.added = np.datetime_as_string(np.datetime64("2026") + numbers.astype("m8[s]"))
         self.some = np.random.default_rng(1).permutation(case.rows)[:1000]
 
 
@@ -73,6 +76,19 @@ class Plain:
 def operations(shop, data):
     one, many, ids, cheap = data.queries[0], data.queries, data.ids[data.some], col("price") < 10
     rows, labels = data.rows[data.some], data.labels[data.some]
+    tenants, serial = cycle(data.tenants.tolist()), count()
+    frame = pd.DataFrame({"price": data.prices[data.some], "tenant": data.tenants[data.some]})
+    likes, cursor = ids.reshape(100, 10).tolist(), shop.search(one).cursor
+
+    def of_a_tenant():
+        return col("tenant") == next(tenants)
+
+    def new_and_wide():
+        return (col("price") < 50) & (col("tenant") != -1 - next(serial))
+
+    def retype():
+        return [shop.alter(retype={"added": type}) for type in ("timestamp", "string")]
+
     return {
         "get 1": lambda: shop.get(ids[:1]),
         "get 1,000": lambda: shop.get(ids),
@@ -83,9 +99,18 @@ def operations(shop, data):
         "search 1, exact": lambda: shop.search(one, exact=True).ids,
         "search 1, filtered": lambda: shop.search(one, where=cheap).ids,
         "search 1,000, filtered": lambda: shop.search(many, where=cheap).ids,
+        "search 1, new tenant": lambda: shop.search(one, where=of_a_tenant()).ids,
+        "search 1, new wide filter": lambda: shop.search(one, where=new_and_wide()).ids,
+        "search 100, a tenant each": lambda: (
+            shop.search(many[:100], where=[of_a_tenant() for _ in range(100)]).counts
+        ),
+        "search 1, boosted": lambda: shop.search(one, boost=1e-4 * col("price")).ids,
+        "search 1, page 2": lambda: shop.search(one, after=cursor).ids,
+        "search 1, to pandas": lambda: shop.search(one, fields=True, vectors=True).to_pandas(),
         "within 1": lambda: shop.within(one, 0.01, limit=100).ids,
         "similar 1": lambda: shop.similar(ids[:1]).ids,
         "recommend": lambda: shop.recommend(ids[:20], exclude=ids[:500], group_by="price").ids,
+        "recommend for 100": lambda: shop.recommend_batch(likes, where=cheap).counts,
         "classify 1": lambda: shop.classify(one).labels,
         "classify 1,000": lambda: shop.classify(many, vote="softmax").labels,
         "regress 1,000": lambda: shop.regress(many).values,
@@ -93,12 +118,16 @@ def operations(shop, data):
         "audit, filtered": lambda: shop.audit(where=col("price") < 2),
         "update 1": lambda: shop.update(ids[:1], labels=labels[:1]),
         "update 1,000": lambda: shop.update(ids, labels=labels),
+        "update a tenant": lambda: shop.update(where=of_a_tenant(), metadata={"sale": True}),
         "upsert 1": lambda: shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
         "upsert 1,000": lambda: shop.upsert(ids, rows, labels=labels),
+        "upsert 1,000, a frame": lambda: shop.upsert(ids, rows, metadata=frame),
         "delete 1, upsert 1": lambda: (
             shop.delete(ids[:1]),
-            shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
+            shop.upsert(ids[:1], rows[:1], labels=labels[:1], metadata=frame[:1]),
         ),
+        "alter: add, drop": lambda: (shop.alter(add={"stock": "int"}), shop.alter(drop="stock")),
+        "alter: retype, and back": retype,
     }
 
 
@@ -132,8 +161,8 @@ def baselines(case, data, folder):
     def nearest(queries, k=10):
         return index.search(queries, k)[1]
 
-    def filtered(queries):
-        return faiss.knn(queries, rows[data.prices < 10], 10, index.metric_type)
+    def among(queries, mask):
+        return faiss.knn(queries, rows[mask], 10, index.metric_type)
 
     def vote(queries):
         return mode(data.labels[nearest(queries, 5)], axis=1)
@@ -150,8 +179,10 @@ def baselines(case, data, folder):
         "search 1": lambda: nearest(one),
         "search 1,000": lambda: nearest(many),
         "search 1, exact": lambda: nearest(one),
-        "search 1, filtered": lambda: filtered(one),
-        "search 1,000, filtered": lambda: filtered(many),
+        "search 1, filtered": lambda: among(one, data.prices < 10),
+        "search 1,000, filtered": lambda: among(many, data.prices < 10),
+        "search 1, new tenant": lambda: among(one, data.tenants == 1),
+        "search 1, new wide filter": lambda: among(one, (data.prices < 50) & (data.tenants >= 0)),
         "within 1": lambda: nearest(one, 100),
         "similar 1": lambda: nearest(rows[:1], 11),
         "recommend": lambda: nearest(rows[some[:20]].mean(axis=0)[None], 540),
@@ -178,25 +209,43 @@ def milliseconds(work):
 
 def load(db, case, data):
     shop = db.create_collection("shop", case.dim, metric=case.metric)
-    shop.upsert(data.ids, data.rows, labels=data.labels, metadata={"price": data.prices})
+    metadata = {"price": data.prices, "tenant": data.tenants, "added": data.added}
+    shop.upsert(data.ids, data.rows, labels=data.labels, metadata=metadata)
     shop.wait_until_indexed()
     return shop
 
 
 def commands(address, data, folder):
-    def run(*arguments):
-        command = [*COMMAND, *map(str, arguments), "--server", address]
-        return milliseconds(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+    def run(*arguments, place=("--server", address)):
+        """Some commands cannot be repeated, and each takes long enough to be timed once."""
+        command = [*COMMAND, *map(str, [*arguments, *place])]
+        work = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+        return f"{seconds(work) * 1e3:,.0f}"
 
     np.save(folder / "queries.npy", data.queries)
     queries, rows, shop = folder / "queries.npy", folder / "rows.parquet", ["-c", "shop"]
+    id, restored = data.ids[0], ("--data", folder / "restored")
     return {
-        "search 1": run("search", "--vector", ",".join(map(str, data.queries[0])), *shop),
+        "search 1": run("search", "--vector=" + ",".join(map(str, data.queries[0])), *shop),
         "search 1,000": run("search", queries, *shop),
+        "similar 1": run("search", "--like", id, *shop),
+        "recommend": run("recommend", "--positive", id, *shop),
         "classify 1,000": run("classify", queries, *shop),
-        "export": run("export", rows, "--force", *shop),
-        "backup": run("backup", folder / "backup", "--force", *shop),
+        "regress 1,000": run("regress", queries, *shop),
+        "evaluate": run("evaluate", *shop),
+        "audit, filtered": run("audit", "--where", "price < 2", *shop),
+        "list": run("list"),
+        "info": run("info", *shop),
+        "alias": run("alias", "live=shop"),
+        "alter": run("alter", "--add", "stock=int", *shop),
+        "delete": run("delete", id, *shop),
+        "export": run("export", rows, *shop),
+        "backup": run("backup", folder / "backup", *shop),
+        "restore": run("restore", folder / "backup", place=restored),
+        "check": run("check", place=restored),
         "import": run("import", rows, "-c", "imported", "--id", "id", "--index", "flat"),
+        "rename": run("rename", "imported", "renamed"),
+        "drop": run("drop", "renamed", "--yes"),
     }
 
 
@@ -205,7 +254,7 @@ def measure(name, case):
     with (
         tempfile.TemporaryDirectory() as root,
         served("--http-port", "0") as (server, db),
-        nearkin.open() as local,
+        nearkin.open(Path(root, "local")) as local,
     ):
         plain = nearkin.Client()
         plain._transport = Plain(server.address)
@@ -215,9 +264,13 @@ def measure(name, case):
         awaited = Awaiting.connect(server.address)
         clients = {"in-process": local, "sync": db, "async": awaited, "plain gRPC": plain}
         clients["HTTP"] = nearkin.Client(server.url)
+        clients["read-only"] = nearkin.open(Path(root, "local"), read_only=True)
         works = {title: operations(own.collection("shop"), data) for title, own in clients.items()}
         table = {"load": loads}
         for operation in works["sync"]:
+            if operation == "update 1":  # The writes come last.
+                del works["read-only"]
+                clients["read-only"].close()
             table[operation] = {title: milliseconds(own[operation]) for title, own in works.items()}
         for operation, figure in commands(server.address, data, Path(root)).items():
             table.setdefault(operation, {})["command"] = figure
