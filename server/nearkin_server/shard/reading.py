@@ -12,7 +12,7 @@ from nearkin_server import workers
 from nearkin_server.arrays import Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal
-from nearkin_server.index.top_k import Found, merge_sources
+from nearkin_server.index.top_k import Found, merge_sources, smallest
 from nearkin_server.lazy import cached_property
 from nearkin_server.memory import within_budget
 from nearkin_server.segment.segment import Segment
@@ -24,6 +24,8 @@ from nearkin_server.space.vectors import Queries
 _SMALL_READ_BYTES = 64 << 10
 # Making Python strings holds the interpreter's lock, so it is done for this many rows at a time.
 _TEXT_ROWS_AT_ONCE = 4096
+# So few rows are measured against a lone query in less time than it takes to choose how to search.
+_FEW_ROWS = 512
 
 
 class Places(NamedTuple):
@@ -131,6 +133,7 @@ class SegmentSearch:
         sources = [source for source in enumerate(masks) if source[1].count]
         #: Each segment's number and allowed rows. The largest is first, to set a bound for others.
         self._sources = sorted(sources, key=lambda source: -source[1].count)
+        self._has_few = sum([allowed.count for _, allowed in sources]) <= _FEW_ROWS
 
     def nearest(self, queries: Queries, k: int, dropped: int) -> Neighbors:
         count, plans = len(queries.values), set[str]()
@@ -140,7 +143,11 @@ class SegmentSearch:
         for number, allowed in self._sources if count else ():
             segment = self._segments[number]
             segment.data.last_search = time.monotonic()
-            if parts and count == 1 and _is_quicker_to_scan(segment, parts[0], k):
+            if count == 1 and self._has_few:  # One ranking of them all beats one for each segment.
+                plans.add("exact")
+                rows = allowed.rows[None]
+                found: Found | None = Found(rows, segment.data.points.distances(queries, rows))
+            elif parts and count == 1 and _is_quicker_to_scan(segment, parts[0], k):
                 plans.add("exact")
                 found = _no_farther_than(segment, allowed, queries, parts[0].distances[0, -1])
             else:
@@ -150,6 +157,8 @@ class SegmentSearch:
                 numbers.append(number)
                 parts.append(found)
         if len(parts) == 1:
+            if count == 1 and self._has_few:
+                parts[0] = smallest(*parts[0], min(k, parts[0].rows.size))
             places, distances = Places(numbers[0], parts[0].rows.ravel()), parts[0].distances
         elif parts:
             places, best = self._merge(numbers, parts, k)
