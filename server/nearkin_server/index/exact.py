@@ -11,7 +11,7 @@ from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.kinds import FAISS_METRICS
-from nearkin_server.index.top_k import Found, nearest_of
+from nearkin_server.index.top_k import Found, nearest_of, smallest
 from nearkin_server.lazy import cached_property
 from nearkin_server.space.metrics import UNIT_TOLERANCE
 from nearkin_server.space.transform import IndexTransform, transform_of
@@ -79,6 +79,8 @@ class Exact(ABC):
         pair = vectors.pair_seconds
         if self._is_in_faiss:
             pair = 1e-8 + vectors.dim * 0.25e-9 + vectors.scale_seconds
+        elif vectors.is_fast:  # Under l1, the rows are fetched once for all the queries.
+            pair = 1e-8 + vectors.dim * 2e-10 + pair / queries
         return queries * allowed.count * pair
 
     def _proof_seconds(self, queries: int, k: int, allowed: Allowed) -> float:
@@ -122,9 +124,9 @@ class Exact(ABC):
 
     def _scan(self, queries: Queries, k: int, allowed: Allowed) -> Found:
         def scan(chunk: slice) -> Found:
-            some = queries.take(chunk)
-            rows = allowed.rows[None] if some.size == 1 else np.tile(allowed.rows, (some.size, 1))
-            return nearest_of(self.vectors, some, rows, k)
+            table = self.vectors.table(queries.take(chunk), allowed.rows)
+            rows = allowed.rows[None] if len(table) == 1 else np.tile(allowed.rows, (len(table), 1))
+            return smallest(rows, table, k)
 
         seconds = self._scan_seconds(queries.size, allowed)
         most = max(_PAIRS_AT_ONCE // 8 // allowed.count, 1)

@@ -32,6 +32,7 @@ from nearkin_server.widening import WIDENING, widen
 USUAL_K = 10
 # Recall at a smaller k is too noisy to judge by. What finds more rows finds the nearest too.
 _LEAST_K = 5
+_SHARE_STEP = 2**0.5
 _PLANS_KEPT = 64
 _SHORTCUTS_KEPT = 256
 _LEAST_PIECE_SECONDS = 0.001
@@ -339,8 +340,15 @@ def _kind(goal: Goal, k: int, share: float | None) -> Kind:
 
 
 def _rounded_share(share: float) -> float:
-    """Rounded down a little, so that a mask which changes with each write keeps its kind."""
-    return float(1.1 ** math.floor(math.log(share, 1.1))) if share < 0.98 else 0.98
+    """Rounded down, so that filters which differ from call to call share a few kinds.
+
+    Each kind gathers its own evidence by exact searches, which costs far more than the rows that
+    are fetched in vain.
+    """
+    for usual in (0.98, 0.88):  # Deletes leave such shares.
+        if share >= usual:
+            return usual
+    return float(_SHARE_STEP ** math.floor(math.log(share, _SHARE_STEP)))
 
 
 def _on_grid(count: float) -> int:

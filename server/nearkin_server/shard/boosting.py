@@ -283,8 +283,7 @@ class _Scorer:
         return Found.stack(self._in_chunks(score, queries.size, len(rows)))
 
     def _distances(self, queries: Queries, rows: Ints) -> Doubles:
-        table = rows[None] if queries.size == 1 else np.tile(rows, (queries.size, 1))
-        return weighted(self._segment.data.points.distances(queries, table), self._weight)
+        return weighted(self._segment.data.points.table(queries, rows), self._weight)
 
     def _least(self, distances: Doubles, rows: Ints, k: int) -> Found:
         table = rows[None] if len(distances) == 1 else np.broadcast_to(rows, distances.shape)

@@ -145,8 +145,8 @@ class SegmentSearch:
             segment.data.last_search = time.monotonic()
             if count == 1 and self._has_few:  # One ranking of them all beats one for each segment.
                 plans.add("exact")
-                rows = allowed.rows[None]
-                found: Found | None = Found(rows, segment.data.points.distances(queries, rows))
+                distances = segment.data.points.table(queries, allowed.rows)
+                found: Found | None = Found(allowed.rows[None], distances)
             elif parts and count == 1 and _is_quicker_to_scan(segment, parts[0], k):
                 plans.add("exact")
                 found = _no_farther_than(segment, allowed, queries, parts[0].distances[0, -1])
@@ -193,6 +193,6 @@ def _no_farther_than(
     segment: Segment, allowed: Allowed, query: Queries, bound: float
 ) -> Found | None:
     """The rows within a distance of a lone query, in any order. A tail mostly has none."""
-    distances = segment.data.points.distances(query, allowed.rows[None])[0]
+    distances = segment.data.points.table(query, allowed.rows)[0]
     near = (distances <= bound).nonzero()[0]
     return Found(allowed.rows.take(near)[None], distances.take(near)[None]) if len(near) else None

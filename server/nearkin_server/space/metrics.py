@@ -60,6 +60,10 @@ class Metric(ABC):
         Exact search is exact only if this is a true bound. `points` may be off by `rounding`.
         """
 
+    def fast_table(self, queries: Floats, stored: KernelRows, rows: Ints) -> Doubles | None:
+        """As `fast` for rows that all the queries share, if the metric has a quicker way."""
+        return None
+
     def can_be_fast(self, sizes: Doubles) -> bool:
         """Whether `fast` can measure rows of these lengths."""
         return True
@@ -118,14 +122,22 @@ class Manhattan(Metric):
         return np.asarray(np.einsum("ij->i", np.abs(left, out=left)))
 
     def fast(self, queries: Floats, stored: KernelRows, rows: Ints) -> tuple[Doubles, Mask | None]:
-        """Faiss has no kernel for chosen rows under l1. These blocks stay in the cache."""
-        result = np.empty(rows.shape)
-        for block in blocks(rows, queries.shape[1]):
+        """Faiss has no kernel for chosen rows under l1. It sums the differences all the same, so
+        that a pair has the distance that `fast_table` gives it. These blocks stay in the cache."""
+        result, dim = np.empty(rows.shape), queries.shape[1]
+        for block in blocks(rows, dim):
             differences = stored.take(rows[block])
             differences -= queries[block[0], None]
-            result[block] = np.einsum("ijk->ij", np.abs(differences, out=differences))
+            sums = _l1_table(np.zeros((1, dim), np.float32), differences.reshape(-1, dim))
+            result[block] = sums.reshape(differences.shape[:2])
         result[rows < 0] = np.inf
         return result, None
+
+    def fast_table(self, queries: Floats, stored: KernelRows, rows: Ints) -> Doubles | None:
+        result = np.empty((len(queries), len(rows)))
+        for _, some in blocks(rows[None], queries.shape[1]):
+            result[:, some] = _l1_table(queries, stored.take(rows[some]))
+        return result
 
     def from_kernel(self, distances: Doubles, rounding: float) -> Doubles:
         return distances
@@ -237,6 +249,11 @@ class Hamming(Metric):
 METRICS: dict[MetricName, Metric] = {
     metric.name: metric for metric in (Euclidean(), Manhattan(), Cosine(), Dot(), Hamming())
 }
+
+
+def _l1_table(queries: Floats, rows: Numbers) -> Singles:
+    table: Singles = faiss.pairwise_distances(queries, rows, faiss.METRIC_L1)
+    return table
 
 
 def differing_bits(left: Numbers, right: Numbers) -> Doubles:

@@ -118,6 +118,15 @@ class Vectors:
         result, imprecise = self.metric.fast(queries.for_kernel, self._kernel_rows, rows)
         return result if imprecise is None else self._refine(result, imprecise, queries, rows)
 
+    def table(self, queries: Queries, rows: Ints) -> Doubles:
+        """From each query to each of the same rows."""
+        if self._kernel_rows is not None:
+            table = self.metric.fast_table(queries.for_kernel, self._kernel_rows, rows)
+            if table is not None:
+                return table
+        count = len(queries.values)
+        return self.distances(queries, rows[None] if count == 1 else np.tile(rows, (count, 1)))
+
     def _refine(self, result: Doubles, pairs: Mask, queries: Queries, rows: Ints) -> Doubles:
         """Measure some of the pairs in float64."""
         which, columns = pairs.nonzero()
