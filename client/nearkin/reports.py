@@ -1,5 +1,6 @@
 """What ``evaluate``, ``learn`` and ``audit`` return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -120,6 +121,12 @@ class Learning:
     #: Each feature's share of the spread in the learned space, largest first, by its name or else
     #: its number. It is empty for the plain space.
     importance: dict[str | int, float] = field(repr=False)
+
+
+def ranked(names: Sequence[str], shares: Sequence[float]) -> dict[str | int, float]:
+    """`Learning.importance`, from the shares in the order of the features."""
+    keys: Sequence[str | int] = names or range(len(shares))
+    return dict(sorted(zip(keys, shares, strict=False), key=lambda pair: -pair[1]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -141,14 +141,19 @@ class Scale:
             encodings = [Encoding("float", gaps) for gaps in has_gaps.tolist()]
         return cls(*moments.result(), feature_names, encodings)
 
+    @classmethod
+    def identity(cls, dim: int, feature_names: Sequence[str] = ()) -> "Scale":
+        """One that leaves rows as they are, to which a map can be added."""
+        return cls(np.zeros(dim), np.ones(dim), feature_names)
+
     def with_map(self, map: LearnedMap | None) -> "Scale":
         return Scale(self.mean, self.deviation, self.feature_names, self.encodings, map)
 
     def transform(self, rows: Any) -> Floats:
         """The points of any rows that a collection with this scale would take."""
         matrix = self.codes(as_matrix(rows, "rows"), "rows")
-        dim = len(self.mean)
-        return self.apply(conform(matrix, dim, FLOAT64, self.feature_names, "rows"))
+        dtype = widened(matrix.values[:0]).dtype
+        return self.apply(conform(matrix, len(self.mean), dtype, self.feature_names, "rows"))
 
     def apply(self, vectors: Floats) -> Floats:
         """The points of stored vectors: at their own precision if it is plain, else in float32."""

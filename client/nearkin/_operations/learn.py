@@ -1,6 +1,6 @@
 """Learning a space."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from nearkin._operations.base import Handle, Operation
 from nearkin._operations.collections import poll
@@ -8,7 +8,7 @@ from nearkin.core import wire
 from nearkin.core.arguments import text
 from nearkin.core.rpc import request_id
 from nearkin.core.wire.votes import METHOD, SCORING, read_choice
-from nearkin.reports import Learning, Scoring, Task
+from nearkin.reports import Learning, Scoring, Task, ranked
 from nearkin.v1 import learn_pb2 as pb
 
 
@@ -47,8 +47,6 @@ def learn(
             progress(response.stage, response.progress)
 
     report: pb.LearnReport = (yield from poll("Learn", request, timeout, tell)).report
-    names: Sequence[str | int] = report.feature_names or range(len(report.importance))
-    shares = zip(names, report.importance, strict=False)
     return Learning(
         task=wire.TASK.name(report.task) or "classify",
         scoring=SCORING.name(report.scoring) or "accuracy",
@@ -59,5 +57,5 @@ def learn(
         score_before=report.score_before,
         score=report.score,
         **read_choice(report.best),
-        importance=dict(sorted(shares, key=lambda share: -share[1])),
+        importance=ranked(report.feature_names, report.importance),
     )

@@ -26,7 +26,6 @@ from nearkin.core.columns import (
 from nearkin.core.vector_input import as_numbers
 from nearkin.core.vectors import (
     FLOAT32,
-    STORED_DTYPES,
     Dtype,
     Matrix,
     Numbers,
@@ -54,10 +53,6 @@ class Settings:
     scale: Scale | None = None
     shards: int = 1
     replicas: int = 1
-
-    @cached_property
-    def precision(self) -> np.dtype[Any]:
-        return STORED_DTYPES[self.dtype]
 
     @cached_property
     def row_format(self) -> RowFormat:

@@ -107,7 +107,7 @@ class Settings(google.protobuf.message.Message):
     SHARDS_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
     dim: builtins.int
-    """The length of each vector; required unless there is a scale."""
+    """The length of each vector, in bits under hamming; required unless there is a scale."""
     metric: Global___Metric.ValueType
     """The distance."""
     index: Global___IndexKind.ValueType
@@ -115,7 +115,7 @@ class Settings(google.protobuf.message.Message):
     recall: builtins.float
     """The share of true neighbours that searches find, above 0 and at most 1. The default is 0.95."""
     dtype: nearkin.v1.data_pb2.Dtype.ValueType
-    """The precision that vectors are stored at."""
+    """The type that vectors are stored in. Under hamming it is uint8, and for a table float64."""
     shards: builtins.int
     """On a cluster: the number of parts that the rows are split into. The default is 1."""
     replicas: builtins.int

@@ -165,7 +165,9 @@ class Vectors(google.protobuf.message.Message):
     packed: builtins.bytes
     """The matrix as little-endian numbers, row after row. Needs `rows` and `dim`."""
     dtype: Global___Dtype.ValueType
-    """The type of the numbers in `packed`."""
+    """The type of the numbers in `packed`. An integer type also applies to `values`, and is how uint8
+    bytes of packed bits are told from a 0 or 1 for each bit.
+    """
     rows: builtins.int
     """The number of vectors. Optional beside `values` or `doubles`."""
     dim: builtins.int

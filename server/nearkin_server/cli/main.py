@@ -58,6 +58,7 @@ for name, command in {
     "classify": queries.predictor("classify"),
     "regress": queries.predictor("regress"),
     "evaluate": reports.evaluate,
+    "learn": reports.learn,
     "audit": reports.audit,
     "backup": backups.backup,
     "restore": backups.restore,

@@ -107,10 +107,10 @@ def _on_a_plane(
     points = info.scale.apply(vectors) if info.scale else vectors
     if METRICS[info.metric].ignores_length:
         points = points / np.linalg.norm(points, axis=1, keepdims=True)
-    if info.dim <= 2:
+    if info.dim <= 2 and (not info.scale or info.scale.is_plain):
         names = [*(info.feature_names or ["feature 1", "feature 2"][: info.dim]), ""][:2]
         return np.pad(points, [(0, 0), (0, 2 - info.dim)]), names
-    points = points - points.mean(axis=0)
+    points = np.pad(points - points.mean(axis=0), [(0, 0), (0, max(2 - points.shape[1], 0))])
     axes = np.linalg.svd(points, full_matrices=False)[2][:2]
     return points @ axes.T, ["first component", "second component"]
 

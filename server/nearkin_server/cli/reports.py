@@ -1,4 +1,4 @@
-"""`nearkin evaluate` and `nearkin audit`."""
+"""`nearkin evaluate`, `nearkin learn` and `nearkin audit`."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from nearkin.core.limits import quoted
 from nearkin.errors import FailedPrecondition
 from nearkin.reports import Scoring
 from nearkin_server.cli.files import check_new
@@ -14,7 +15,7 @@ from nearkin_server.cli.queries import Target
 from nearkin_server.cli.session import CollectionArgument, CollectionOption, Session, Where
 
 if TYPE_CHECKING:
-    from nearkin import Evaluation
+    from nearkin import Collection, Evaluation
 
 Task = Annotated[
     Literal["classify", "regress"] | None, typer.Option(help="By default, judged by the labels.")
@@ -103,6 +104,52 @@ def _show(out: Output, report: "Evaluation") -> None:
 
 def vote_name(choice: Any) -> str:
     return f"balanced {choice.vote}" if choice.balanced else str(choice.vote)
+
+
+def learn(
+    session: Session,
+    new_name: Annotated[str, typer.Argument(help="The name of the new collection.")],
+    collection: CollectionOption = None,
+    scoring: ScoringOption = None,
+    task: Task = None,
+    target: Target = None,
+) -> None:
+    """Copy a collection into a space that is learned from its labels."""
+    options = {"scoring": scoring, "task": task, "target": target}
+    result, lines = learned(session.out, session.collection(collection), new_name, options)
+    session.out.result(result, *lines)
+
+
+def learned(
+    out: Output, source: "Collection", name: str, options: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """Learn with a progress bar. Returns the report, for JSON and as lines."""
+    with out.working("Learning", 100) as advance:
+        shown = 0
+
+        def progress(stage: str, share: float) -> None:
+            nonlocal shown
+            advance(int(100 * share) - shown)
+            shown = int(100 * share)
+
+        report = source.learn(name, progress=progress, **options)
+    score, shares = SCORE_NAMES[report.scoring], list(report.importance.items())
+    if report.method == "plain":
+        lines = [f"Learning did not help, so {quoted(name)} keeps the plain space."]
+    else:
+        kind = "a weight for each feature" if report.method == "weights" else "a linear map"
+        largest = ", ".join(f"{quoted(feature)} {share:.0%}" for feature, share in shares[:8])
+        lines = [
+            f"Learned {kind}: {quoted(name)} searches {report.dim} dimensions.",
+            f"The features that matter most: {largest}.",
+        ]
+    lines.append(
+        f"On {report.rows:,} unseen rows, {score} is {report.score:.4f}, against "
+        f"{report.score_before:.4f} before and {report.baseline:.4f} for always guessing. "
+        f"The default is k={report.k} with the {vote_name(report)} vote."
+    )
+    importance = {str(feature): share for feature, share in shares}
+    return vars(report) | {"collection": name, "importance": importance}, lines
 
 
 def audit(

@@ -70,7 +70,7 @@ class OwnSearch:
         is_valid = isinstance(k, Integral) and 0 < int(k) <= self.n_samples_fit_ - is_own
         if self._finder is None or not is_valid:  # scikit-learn words the error
             return super().kneighbors(X, k, return_distance)  # type: ignore[misc]
-        X = self._fit_X if is_own else validate_data(self, X, accept_sparse="csr", reset=False)
+        X = self._fit_X if is_own else self._checked_queries(X)
         queries = _as_floats(X.toarray() if sparse.issparse(X) else X)
         distances, rows = self._finder.kneighbors(queries, int(k) + is_own)
         if is_own:
@@ -84,6 +84,9 @@ class OwnSearch:
         if self.metric == "cosine" and X.dtype == self._fit_X.dtype == np.float32:
             return distances.astype(np.float32), rows
         return distances, rows
+
+    def _checked_queries(self, X: Any) -> Any:
+        return validate_data(self, X, accept_sparse="csr", reset=False)
 
     def _default_k(self) -> Any:
         return self.n_neighbors

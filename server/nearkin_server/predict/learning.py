@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nearkin.core.schema import MetricName
 from nearkin.core.vectors import Floats, lengths
-from nearkin.scale import LearnedMap
+from nearkin.scale import LearnedMap, Scale
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal, Searcher
@@ -33,8 +33,8 @@ Method = Literal["plain", "weights", "matrix"]
 Progress = Callable[[str, float], None]
 
 #: A sample has at most this many rows, and this many numbers.
-MOST_ROWS = 200_000
-MOST_NUMBERS = 1 << 26
+_MOST_ROWS = 200_000
+_MOST_NUMBERS = 1 << 26
 _SCORED_ROWS = 5000
 # With fewer distinct rows held out, no gain could be told from luck.
 _LEAST_ROWS = 20
@@ -63,6 +63,13 @@ class Learned(NamedTuple):
     k: int
     rule: Rule
 
+    def importance_by_column(self, scale: Scale | None) -> list[float]:
+        """A column of a table can have many features. `scale` is the one that has the map."""
+        if not (scale and self.map):
+            return []
+        shares: list[float] = np.bincount(scale.sources, self.importance, len(scale.mean)).tolist()
+        return shares
+
 
 class _Verdict(NamedTuple):
     """How some rows are predicted in one space, each by the vote that the other folds chose."""
@@ -75,7 +82,12 @@ class _Verdict(NamedTuple):
     rule: Rule
 
 
-def held_out_share(rows: int) -> float:
+def sample_size(rows: int, dim: int) -> int:
+    """How many of these rows to give to `learn`, which bounds its time and memory."""
+    return min(rows, _MOST_ROWS, _MOST_NUMBERS // dim)
+
+
+def _held_out_share(rows: int) -> float:
     """A quarter, or less of many rows, but enough to calibrate coverage on."""
     return float(np.clip(10_000 / rows, 0.1, 0.25))
 
@@ -94,7 +106,7 @@ def learn(
         truth: Class numbers from 0, or under "r2" floats.
         keys: The `row_keys` of the rows as they were written.
     """
-    share = held_out_share(len(points))
+    share = _held_out_share(len(points))
     is_held = is_held_out(keys, share)
     truth = _standardised(truth) if scoring == "r2" else truth
     judge = _Judge(truth, keys, scoring, np.flatnonzero(is_held)[:_SCORED_ROWS])

@@ -86,7 +86,9 @@ def fingerprints(vectors: Floats) -> Keys:
 
 def row_keys(vectors: Numbers) -> Keys:
     """As `fingerprints`, for rows as they were written, which may have gaps."""
-    return fingerprints(np.nan_to_num(vectors.astype(np.float64), copy=False, nan=np.inf))
+    return fingerprints(
+        np.nan_to_num(vectors.astype(np.float64, order="C"), copy=False, nan=np.inf)
+    )
 
 
 def is_held_out(keys: Keys, share: float) -> Mask:
@@ -95,7 +97,7 @@ def is_held_out(keys: Keys, share: float) -> Mask:
     A row's own values decide, so its copies fall on the same side, and no list of rows has to be
     kept. Stored collections rely on this never changing.
     """
-    return keys / 2.0**64 < share
+    return keys / 2.0**64 <= share
 
 
 def _mixed(numbers: Keys) -> Keys:

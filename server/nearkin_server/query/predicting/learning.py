@@ -66,9 +66,6 @@ def learn(engine: Engine, job: str, options: LearnOptions, progress: Progress) -
         _copy(engine, reader, uid, progress)
 
     schema = state.schema
-    scale, importance = schema.settings.scale, []
-    if scale and scale.map:
-        importance = np.bincount(scale.sources, learned.importance, len(scale.mean)).tolist()
     return {
         "task": task,
         "scoring": scoring,
@@ -79,7 +76,7 @@ def learn(engine: Engine, job: str, options: LearnOptions, progress: Progress) -
         "score_before": learned.score_before,
         "score": learned.score,
         "best": list(vote),
-        "importance": importance,
+        "importance": learned.importance_by_column(schema.settings.scale),
         "feature_names": list(schema.feature_names),
     }
 
@@ -94,7 +91,7 @@ def _fit(
     task = task_in(reader, params, options.task)
     scoring = scoring_for(task, options.scoring)
     dim = max(settings.dim, settings.query_format.dim)
-    rows = min(reader.count(params), learning.MOST_ROWS, learning.MOST_NUMBERS // dim)
+    rows = learning.sample_size(reader.count(params), dim)
     if not rows:
         raise no_voters(reader, params)
     engine.memory.admit(_COPIES_OF_SAMPLE * rows * settings.query_format.row_bytes)
@@ -134,7 +131,7 @@ def _state_with(source: CollectionState, learned: Learned) -> CollectionState:
     schema = _plain(source.schema)
     if learned.map:
         settings, dim = schema.settings, schema.settings.dim
-        scale = settings.scale or Scale(np.zeros(dim), np.ones(dim), schema.feature_names)
+        scale = settings.scale or Scale.identity(dim, schema.feature_names)
         settings = replace(settings, metric="l2", scale=scale.with_map(learned.map))
         schema = replace(schema, settings=settings)
     # The votes that were chosen in another space say nothing of this one.
