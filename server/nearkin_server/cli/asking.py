@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 import nearkin
 from nearkin.core.columns import ID, LABEL, Column, ColumnType, as_column
 from nearkin.core.limits import quoted
-from nearkin.core.vectors import Matrix, Numbers
+from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.importing import as_given, in_file, schema_of
 from nearkin_server.cli.output import Output
-from nearkin_server.cli.tables import layout, writers
+from nearkin_server.cli.tables import features, layout, writers
 from nearkin_server.cli.tables.convert import Converter
 from nearkin_server.cli.tables.formats.source import Source
 from nearkin_server.cli.tables.options import ReadOptions
@@ -43,34 +43,42 @@ class QueryFile:
         self,
         out: Output,
         info: nearkin.CollectionInfo,
-        answer: Callable[[NDArray[Any], Numbers], Answers],
+        answer: Callable[[NDArray[Any], Matrix], Answers],
     ) -> Iterator[Answers]:
         """`answer` takes what names each query, its id or its number from 1, and its vector."""
         table = open_table(Source(self.path, self.reading, True, frozenset(info.columns)))
         survey = Survey(table, table.pages(), self.reading)
-        options = layout.ColumnOptions(self.id, features=self.features or ())
+        scale, names = info.scale, list[str]()
+        if scale and scale.fields:
+            used = zip(scale.feature_names, scale.encodings, strict=True)
+            names = [name for name, encoding in used if encoding.is_used]
+        options = layout.ColumnOptions(self.id, features=self.features or names)
         fields = [name for name in info.columns if name not in (ID, LABEL)]
         columns = layout.for_queries(survey, options, info.feature_names, fields, info.dim)
+        columns = features.for_scale(columns, names, scale)
         converter, schema = Converter(survey, columns, {}), schema_of(info)
 
-        def queries() -> Iterator[tuple[Page, Numbers]]:
+        def queries() -> Iterator[tuple[Page, Matrix]]:
+            if names:
+                return ((page, converter.table(page, names)) for page in survey.pages())
             pairs: Any = ((page, converter.vectors(page)) for page in survey.pages())
             if columns.is_upright:
                 pages, parts = zip(*pairs, strict=True)
                 pairs = [(pages[0].first(1), np.concatenate(parts).T)]
-            return ((page, as_given(values, schema.settings)) for page, values in pairs)
+            return ((page, Matrix(as_given(values, schema.settings))) for page, values in pairs)
 
-        for page, values in queries():  # so that no answer comes before an error
+        for page, matrix in queries():  # so that no answer comes before an error
             converter.cells(page)
             try:
-                schema.queries(Matrix(values), f"the features {listed(columns.features)}")
+                schema.queries(matrix, f"the features {listed(columns.features)}")
             except InvalidArgument as error:
                 raise in_file(error, table, page) from None
         first = 1
-        for page, values in out.track("Asking", queries(), lambda own: len(own[1]), survey.rows):
-            ids, numbers = converter.cells(page).get(ID), np.arange(len(values)) + first
-            yield answer(ids.values if ids else numbers, values)
-            first += len(values)
+        pages = out.track("Asking", queries(), lambda own: len(own[1].values), survey.rows)
+        for page, matrix in pages:
+            ids, numbers = converter.cells(page).get(ID), np.arange(len(matrix.values)) + first
+            yield answer(ids.values if ids else numbers, matrix)
+            first += len(numbers)
 
 
 def read_vector(text: str) -> list[float]:

@@ -30,7 +30,11 @@ def export_rows(
         vector += "_"
     types: dict[str, ColumnType] = {ID: "int", **info.columns}
     fields = [(name, writers.arrow_type(type)) for name, type in types.items()]
-    fields.insert(1, (vector, pa.list_(pa.from_numpy_dtype(STORED_DTYPES[info.dtype]), info.dim)))
+    # The vectors of a table are only made from its cells, which are among the fields.
+    has_vectors = not (info.scale and info.scale.fields)
+    if has_vectors:
+        item = pa.from_numpy_dtype(STORED_DTYPES[info.dtype])
+        fields.insert(1, (vector, pa.list_(item, info.dim)))
     hints = {"metric": info.metric, "dtype": info.dtype, "feature_names": info.feature_names}
     schema, written = (
         pa.schema(fields, {"nearkin": json.dumps(hints | {"id": ID, "columns": types})}),
@@ -53,7 +57,8 @@ def export_rows(
             ]
             is_bits = info.metric == "hamming"
             values = np.unpackbits(rows.vectors, 1, info.dim) if is_bits else rows.vectors
-            arrays.insert(1, as_arrow(values))
+            if has_vectors:
+                arrays.insert(1, as_arrow(values))
             yield pa.record_batch(arrays, schema=schema)
             written += len(rows)
 
@@ -69,7 +74,9 @@ def export_rows(
 
 def _import_options(info: nearkin.CollectionInfo, suffix: str) -> list[str]:
     """What a file of this format does not record."""
-    options = ["--scale"] * bool(info.scale)
+    options = ["--learn"] if info.scale and info.scale.map else ["--scale"] * bool(info.scale)
+    for name in info.scale.fields if info.scale else ():
+        options += ["--features", name]
     if suffix in writers.TYPED:
         return options
     if suffix not in writers.BARE:

@@ -10,7 +10,7 @@ from nearkin.core.limits import quoted
 from nearkin.core.schema import IndexKind, MetricName
 from nearkin.core.vectors import Dtype
 from nearkin.errors import AlreadyExists, InvalidArgument, NotFound
-from nearkin_server.cli.session import CollectionOption, Session, Where
+from nearkin_server.cli.session import CollectionOption, ScoringOption, Session, Task, Where
 from nearkin_server.cli.tables.options import ReadOptions
 
 InputFile = Annotated[
@@ -61,6 +61,11 @@ def import_file(
     ] = None,
     append: Annotated[bool, typer.Option("--append", help="Add to existing rows.")] = False,
     scale: Annotated[bool, typer.Option("--scale", help="Standardise the features.")] = False,
+    learn: Annotated[
+        bool, typer.Option("--learn", help="Learn a space from the labels, and use every column.")
+    ] = False,
+    task: Task = None,
+    scoring: ScoringOption = None,
     metric: MetricName | None = None,
     index: IndexKind | None = None,
     recall: Annotated[float | None, typer.Option(help="The recall target.")] = None,
@@ -70,13 +75,16 @@ def import_file(
     from nearkin_server.cli.importing import Import
     from nearkin_server.cli.tables.layout import ColumnOptions
 
+    if (task or scoring) and not learn:
+        raise InvalidArgument("--task and --scoring are for --learn")
     session.creates = True
     options = ColumnOptions(
-        id, label, features or (), metadata or (), ignore or (), _types(types or [])
+        id, label, features or (), metadata or (), ignore or (), _types(types or []), learn
     )
     settings = {"metric": metric, "index": index, "recall": recall, "dtype": dtype}
     stated = {name: value for name, value in settings.items() if value is not None}
-    Import(session.out, session.db, collection, file, reading, options).run(stated, scale, append)
+    importing = Import(session.out, session.db, collection, file, reading, options, scale)
+    importing.run(stated, append, {"task": task, "scoring": scoring})
 
 
 def export(

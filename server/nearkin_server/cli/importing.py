@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,8 +16,17 @@ from nearkin.core.columns import ID, LABEL, Column
 from nearkin.core.limits import quoted
 from nearkin.core.schema import Batch, MetricName, Schema, Settings
 from nearkin.core.vectors import UINT8, Floats, Matrix, Numbers, default_dtype
-from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, NotFound
+from nearkin.encoding import Encoding
+from nearkin.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NearkinError,
+    NotFound,
+)
 from nearkin_server.cli.output import Output
+from nearkin_server.cli.reports import learned
+from nearkin_server.cli.tables import features
 from nearkin_server.cli.tables import layout as layouts
 from nearkin_server.cli.tables.convert import Converter, needs_float64
 from nearkin_server.cli.tables.formats.source import Source
@@ -38,6 +48,7 @@ class Import:
         path: Path,
         reading: ReadOptions,
         options: ColumnOptions,
+        scales: bool,
     ) -> None:
         self._out, self._db, self._name = out, db, name
         try:
@@ -46,24 +57,39 @@ class Import:
             self._info = None
         stored = self._info.columns if self._info else {}
         known = self._info.feature_names if self._info else ()
+        if self._info and options.learns:
+            raise AlreadyExists(f"{quoted(name)} exists, and --learn makes a new collection")
+        scale = self._info.scale if self._info else None
+        if scale and scale.fields and not options.features:
+            options = replace(options, features=known)
         whole = frozenset({*stored, *options.names()})
         self._table = table = open_table(Source(path, reading, whole=whole))
         pages = out.track("Reading", table.pages(), lambda page: len(page.rows))
         self._survey = survey = Survey(table, pages, reading)
         fields = [field for field in stored if field not in (ID, LABEL)]
-        self._layout = layout = layouts.for_import(survey, options, known, fields)
+        layout = layouts.for_import(survey, options, known, fields)
+        self._names = names = layouts.feature_names(survey, layout, known)
+        if self._info:
+            layout = features.for_scale(layout, names or known, scale)
+        else:
+            layout = features.for_new_scale(survey, layout, scales, options.learns)
+        if layout.cell_types:
+            self._names = names or known or tuple(layout.features)
+        if options.learns and LABEL not in layout.cells:
+            raise InvalidArgument("--learn needs labels; name their column with --label")
+        self._layout, self._scales, self._learns = layout, scales, options.learns
         self._converter = Converter(survey, layout, stored)
-        self._names = layouts.feature_names(survey, layout, known)
         self._notes = survey.notes + self._converter.notes
 
-    def run(self, stated: dict[str, Any], scale: bool, append: bool) -> None:
+    def run(self, stated: dict[str, Any], append: bool, learning: dict[str, Any]) -> None:
+        """`learning` has the options of `Collection.learn`."""
         info, cells = self._info, self._layout.cells
         if info and info.rows and not append and ID not in cells:
             raise FailedPrecondition(
                 f"collection {quoted(self._name)} has {info.rows:,} rows; pass --append to add to "
                 "them, or --id to replace rows by id"
             )
-        if info and scale and not info.scale:
+        if info and self._scales and not info.scale:
             raise FailedPrecondition("--scale is fixed at creation; import into a new collection")
         pages = self._pages("Checking")
         if info:
@@ -71,9 +97,12 @@ class Import:
             stated = stated | {"dim": info.dim}
         else:
             first, may_widen = next(pages), "dtype" not in stated
-            stated = self._new_settings(stated, scale, first)
+            stated = self._new_settings(stated, first)
             settings = self._check(Schema(Settings(**stated)), chain([first], pages), may_widen)
             stated["dtype"] = settings.dtype
+        if self._learns:
+            self._learn(stated, settings, learning)
+            return
         collection = self._db.create_collection(
             info.name if info else self._name,
             **stated,
@@ -82,32 +111,58 @@ class Import:
         self._store(self._db.collection(collection.info().uid), settings)
         with self._out.working("Indexing"):
             collection.wait_until_indexed()
-        self._report(settings)
+        self._report(settings, {})
+
+    def _learn(self, stated: dict[str, Any], settings: Settings, options: dict[str, Any]) -> None:
+        """The rows pass through a collection of their own, which replaces one that a kill left."""
+        db, interim = self._db, f"{self._name[:200]} (being imported)"
+        with suppress(NotFound):
+            db.drop_collection(interim)
+        source = db.create_collection(interim, **stated)
+        try:
+            self._store(source, settings)
+            result, lines = learned(self._out, source, self._name, options)
+        finally:
+            with suppress(NearkinError):
+                db.drop_collection(interim)
+        self._report(settings, {"learning": result}, *lines)
 
     def _pages(self, what: str) -> Iterator[Page]:
         pages = self._survey.pages()
         return self._out.track(what, pages, lambda page: len(page.rows), self._survey.rows)
 
-    def _new_settings(self, stated: dict[str, Any], scale: bool, first: Page) -> dict[str, Any]:
-        hints, values = self._table.hints, self._converter.vectors(first)
+    def _new_settings(self, stated: dict[str, Any], first: Page) -> dict[str, Any]:
+        hints = self._table.hints
         metric = stated.get("metric") or hints.get("metric", "l2")
         if metric not in get_args(MetricName):
             raise InvalidArgument(
                 f"{self._table.path.name} is meant for the metric {quoted(metric)}, which nearkin "
                 "lacks; choose another with --metric"
             )
+        if self._layout.cell_types:
+            tables = (self._converter.table(page, self._names) for page in self._survey.pages())
+            scale = nearkin.Scale.fit_pages(tables)
+            found = {"dim": len(self._names), "metric": metric, "dtype": "float64", "scale": scale}
+            return found | stated
+        values = self._converter.vectors(first)
         found = {"dim": values.shape[1], "metric": metric, "dtype": default_dtype(metric)}
         if metric != "hamming":
             found["dtype"] = hints.get("dtype", found["dtype"])
         elif len(self._layout.features) == 1 and (values > 1).mean() > 0.5:
             self._notes.append("Each number of a vector is taken for a byte of eight bits.")
             found["dim"] = 8 * values.shape[1]
-        if scale:
+        if self._layout.takes_gaps:
             vectors = map(self._converter.vectors, self._survey.pages())
-            found["scale"] = nearkin.Scale.fit_pages(vectors, self._names)
+            scale = nearkin.Scale.fit_pages(vectors, self._names)
+            if self._learns and scale.is_plain:  # Queries may have gaps where this file has none.
+                encodings = [Encoding("float")] * len(scale.mean)
+                scale = nearkin.Scale(scale.mean, scale.deviation, self._names, encodings)
+            found["scale"] = scale
         return found | stated
 
     def _batch(self, page: Page, settings: Settings) -> Batch:
+        if self._layout.cell_types:
+            return Batch(self._converter.cells(page), self._converter.table(page, self._names))
         values = as_given(self._converter.vectors(page), settings)
         return Batch(self._converter.cells(page), Matrix(values, self._names))
 
@@ -126,7 +181,7 @@ class Import:
             if is_narrow and needs_float64(batch.matrix.values, self._converter.is_written):
                 schema = replace(schema, settings=replace(schema.settings, dtype="float64"))
             try:
-                schema = schema.admit(batch)[0]
+                schema = schema.admit(schema.with_table(batch))[0]
                 schema.points(batch.matrix, "the features")
             except InvalidArgument as error:
                 raise in_file(error, self._table, page) from None
@@ -158,7 +213,7 @@ class Import:
                 raise type(error)(f"{error}; {stored:,} rows of the file were stored") from None
             stored += batch.size
 
-    def _report(self, settings: Settings) -> None:
+    def _report(self, settings: Settings, more: dict[str, Any], *more_lines: str) -> None:
         layout, rows, types = self._layout, self._survey.rows, self._converter.types
         fields = {
             name: types[part] for part, name in layout.cells.items() if part not in (ID, LABEL)
@@ -176,11 +231,13 @@ class Import:
         scaled = ", scaled" if settings.scale else ""
         self._out.result(
             {"collection": self._name, "rows": rows, "dim": settings.dim, "dtype": settings.dtype}
-            | {"columns": parts, "types": fields, "notes": self._notes},
+            | {"columns": parts, "types": fields, "notes": self._notes}
+            | more,
             *self._notes,
             *(f"{part}: {line}" for part, line in lines.items()),
             f"Imported {rows:,} rows into {quoted(self._name)} "
             f"({settings.dim} dimensions, {settings.metric}, {settings.dtype}{scaled}).",
+            *more_lines,
         )
 
 

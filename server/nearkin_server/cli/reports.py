@@ -2,25 +2,27 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nearkin.core.limits import quoted
 from nearkin.errors import FailedPrecondition
-from nearkin.reports import Scoring
 from nearkin_server.cli.files import check_new
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.queries import Target
-from nearkin_server.cli.session import CollectionArgument, CollectionOption, Session, Where
+from nearkin_server.cli.session import (
+    CollectionArgument,
+    CollectionOption,
+    ScoringOption,
+    Session,
+    Task,
+    Where,
+)
 
 if TYPE_CHECKING:
     from nearkin import Collection, Evaluation
 
-Task = Annotated[
-    Literal["classify", "regress"] | None, typer.Option(help="By default, judged by the labels.")
-]
-ScoringOption = Annotated[Scoring | None, typer.Option(help="By default, accuracy or r2.")]
 SCORE_NAMES = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",

@@ -4,11 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from nearkin.errors import InvalidArgument, NotFound
+from nearkin.reports import Scoring
 from nearkin_server.cli.output import Output
 from nearkin_server.cli.tables.options import ReadOptions
 
@@ -24,6 +25,10 @@ CollectionOption = Annotated[
     str | None, typer.Option("--collection", "-c", help="Its name or alias, if there are several.")
 ]
 CollectionArgument = Annotated[str | None, typer.Argument(help="In place of --collection.")]
+Task = Annotated[
+    Literal["classify", "regress"] | None, typer.Option(help="By default, judged by the labels.")
+]
+ScoringOption = Annotated[Scoring | None, typer.Option(help="By default, accuracy or r2.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Where = Annotated[
     str | None, typer.Option(help="A filter, such as \"price < 50 and brand == 'a'\".")

@@ -54,7 +54,7 @@ class Cells:
         self._mark = None if self._contents.is_declared_text else survey.decimal
         self._advice = ""
 
-    def features(self) -> Floats:
+    def features(self, takes_gaps: bool) -> Floats:
         """Shape (rows, 1), or more for a column of vectors."""
         self._advice = "; correct it, or pass the column to --metadata or --ignore"
         if lists := self._contents.lists:
@@ -68,8 +68,10 @@ class Cells:
             values = np.full((len(self._rows), 1), np.nan)
         else:
             values = self._floats(self._array)[:, None]
-        if not (is_finite := np.isfinite(values)).all():
+        if not (is_finite := ~np.isinf(values) if takes_gaps else np.isfinite(values)).all():
             need = "a vector needs finite numbers" if lists else "a feature needs a finite number"
+            if not lists and not takes_gaps:
+                self._advice += "; a new collection takes gaps with --scale or --learn"
             self.refuse(~is_finite.all(axis=1), f"but {need}")
         return values
 

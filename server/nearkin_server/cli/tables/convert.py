@@ -1,13 +1,13 @@
 """From a file's pages to checked rows. A bad cell is named by its row and column."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
 from nearkin.core.columns import ID, LABEL, Column, ColumnType
 from nearkin.core.limits import quoted
-from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, rounded_in_float32
+from nearkin.core.vectors import FLOAT32, FLOAT64, Floats, Matrix, rounded_in_float32
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.tables.cells import Cells
 from nearkin_server.cli.tables.layout import Layout
@@ -37,13 +37,28 @@ class Converter:
         as_text = {
             layout.cells[part] for part, type in self.types.items() if type in ("string", "json")
         }
+        for name in [name for name, type in layout.cell_types.items() if type == "string"]:
+            as_text.add(name)
+            if (remark := survey.columns[name].remark) and not stored:
+                self.notes.append(f"Column {quoted(name)} is taken for categories, since {remark}.")
         for name in [*layout.features, *layout.cells.values()]:
             if (doubt := survey.columns[name].doubt) and name not in as_text:
                 raise InvalidArgument(f"{table.path.name}: {doubt}")
 
     def vectors(self, page: Page) -> Floats:
-        parts = [Cells(self._survey, page, name).features() for name in self._layout.features]
+        names, takes_gaps = self._layout.features, self._layout.takes_gaps
+        parts = [Cells(self._survey, page, name).features(takes_gaps) for name in names]
         return parts[0] if len(parts) == 1 else np.concatenate([part.T for part in parts]).T
+
+    def table(self, page: Page, names: Sequence[str]) -> Matrix:
+        """Features that include text or dates, under a collection's names for them."""
+        columns = []
+        for name, type in self._layout.cell_types.items():
+            has_fractions = type == "int" and not self._survey.columns[name].is_whole
+            columns.append(
+                Cells(self._survey, page, name).column("float" if has_fractions else type)
+            )
+        return Matrix.of_table(dict(zip(names, columns, strict=True)))
 
     def cells(self, page: Page) -> dict[str, Column]:
         columns = {}

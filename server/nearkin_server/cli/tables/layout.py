@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nearkin.core import limits
 from nearkin.core.columns import ID, LABEL, ColumnType
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
@@ -33,6 +34,8 @@ class ColumnOptions:
     metadata: Sequence[str] = ()
     ignore: Sequence[str] = ()
     types: Mapping[str, ColumnType] = field(default_factory=dict)
+    #: Whether a space is to be learned, in which text, booleans and dates are features too.
+    learns: bool = False
 
     def names(self) -> set[str]:
         lists = [*self.features, *self.metadata, *self.ignore]
@@ -51,6 +54,9 @@ class Layout:
     types: dict[str, ColumnType] = field(default_factory=dict)
     #: Whether the one feature column is a single vector, with a number in each row.
     is_upright: bool = False
+    #: Whether a feature may have gaps; and the type of each, if they include text or dates.
+    takes_gaps: bool = False
+    cell_types: dict[str, ColumnType] = field(default_factory=dict)
 
 
 def plain(name: str) -> str:
@@ -112,6 +118,11 @@ def for_import(
         n for n in _without(rest, kept) if kinds[n] != "null" or not _MADE_UP_NAMES.fullmatch(n)
     ]
 
+    if options.learns and not chosen:
+        for name in names.like(ID)[:1] if ID not in cells else ():
+            if name in rest:
+                cells[ID] = rest.pop(rest.index(name))
+        chosen = _learned_features(survey, rest)
     if not chosen:
         chosen = _features(survey, rest, features, fields)
         for name in _without(chosen if ID in cells else rest, features):
@@ -204,6 +215,18 @@ def _features(
             f"{listed(free or list(survey.kinds))}{advice if len(survey.kinds) == 1 else ''}"
         )
     return numeric
+
+
+def _learned_features(survey: Survey, free: list[str]) -> list[str]:
+    """The vectors, or else every column that can be encoded and does not just name the rows."""
+    free = [name for name in free if not _looks_like_id(name, survey)]
+    numeric = [name for name in free if survey.kinds[name] in _NUMERIC]
+    if vector := _vector_column(survey, free, (), bool(numeric)):
+        return [vector]
+    # With text among them, each feature is a field too, and there is a limit on those.
+    has_room = len(survey.kinds) <= limits.FIELDS
+    kinds = (*_NUMERIC, "bool", "string", "timestamp") if has_room else (*_NUMERIC, "bool")
+    return [name for name in free if survey.kinds[name] in kinds]
 
 
 def _vector_column(

@@ -31,6 +31,7 @@ Kind = Literal[
     "unsupported",
 ]
 
+QUOTED_NUMBERS = "its numbers are in quotes"
 #: The forms of number that can have only this decimal mark.
 _EVIDENCE: dict[Mark, tuple[str, ...]] = {".": ("1.5", "1,234,567"), ",": ("1,5", "1.234.567")}
 _DATES = ("date", "01/01/2024", "01/02/2024", "dmy", "mdy")
@@ -222,7 +223,7 @@ def _kind(kinds: Counter[str], tally: Tally) -> Kind:
 
 def _remark(tally: Tally, kinds: Counter[str], names: dict[str, str]) -> str | None:
     if tally.forms["quoted number"] == tally.forms.total():
-        return "its numbers are in quotes"
+        return QUOTED_NUMBERS
     if len(tally.currencies) > 1:
         return f"it has several currencies: {' '.join(sorted(tally.currencies))}"
     for expected, what in ((("int", "float", "code"), "number"), (("timestamp",), "date")):
