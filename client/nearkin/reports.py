@@ -35,7 +35,7 @@ class Evaluation:
     """
 
     task: Task
-    #: The best choice in the grid.
+    #: The best choice in the grid, unless that does worse once a row's copies may vote.
     k: int
     vote: str
     temperature: float | None

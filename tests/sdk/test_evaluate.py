@@ -85,6 +85,21 @@ def test_copies_do_not_fool_the_choice(local, metric, times):
         assert report.score >= report.score_without_copies
 
 
+def test_a_vote_that_obeys_a_lone_copy_is_not_chosen(local, rng):
+    """Equal rows of a table may have different labels, and then a copy is just one more voter."""
+
+    def draw(size):
+        rows = rng.integers(30, size=(size, 2))
+        return rows, np.sin(rows[:, 0] / 2) + 0.5 * rng.normal(size=size)
+
+    (rows, values), (queries, truth) = draw(1000), draw(2000)
+    shop = local.create_collection("shop", 2)
+    shop.add(rows, labels=values)
+    shop.evaluate(apply=True)
+    plain = metrics.r2_score(truth, shop.regress(queries, k=10, vote="mean").values)
+    assert metrics.r2_score(truth, shop.regress(queries).values) > plain - 0.01
+
+
 def test_a_stored_choice_lasts_and_can_be_overridden(tmp_path):
     with nearkin.open(tmp_path) as db:
         shop = db.create_collection("wine", 13)

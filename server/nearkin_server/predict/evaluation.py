@@ -10,7 +10,7 @@ from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.predict import scoring as scores
 from nearkin_server.predict import votes
-from nearkin_server.predict.left_out import Voters
+from nearkin_server.predict.left_out import LeftOut, Voters
 from nearkin_server.predict.scoring import Scoring
 from nearkin_server.predict.votes import PLAIN_VOTES, Task, Ties, Vote
 
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
         return weights
 
 
-def rules_to_try(task: Task, scoring: Scoring, distances: Doubles, weighted: bool) -> list[Rule]:
+def _rules_to_try(task: Task, scoring: Scoring, distances: Doubles, weighted: bool) -> list[Rule]:
     """The rules for voters at these distances. The simplest come first, and so win a tie."""
     temperature = votes.natural_temperature(distances[:, :10])
     rules = [Rule(PLAIN_VOTES[task]), Rule("weighted")] if weighted else [Rule(PLAIN_VOTES[task])]
@@ -47,7 +47,7 @@ def rules_to_try(task: Task, scoring: Scoring, distances: Doubles, weighted: boo
     return rules
 
 
-def predictions(
+def _predictions(
     task: Task, voters: Voters, rules: list[Rule], class_weights: Doubles | None = None
 ) -> NDArray[Any]:
     """What each rule predicts, of shape (rules, rows, k). No class may weigh more than 1."""
@@ -104,7 +104,7 @@ def running_means(values: Doubles) -> Callable[[Doubles], Doubles]:
 class Selection(NamedTuple):
     """The rule and the k that predict best, and the choices that judge them fairly."""
 
-    #: The mean loss, or the score, of each rule at each k.
+    #: The mean loss of each rule at each k.
     grid: Doubles
     #: The best rule's place, and its k.
     rule: int
@@ -113,35 +113,79 @@ class Selection(NamedTuple):
     unseen: tuple[Ints, Ints, Ints]
 
 
-def folds_of(rows: int) -> Ints:
-    """The fold of each row. The rows must be in no special order."""
+def select(losses: NDArray[Any]) -> Selection:
+    """Choose by the losses of shape (rules, rows, k). The rows must be in no special order."""
+    total, without_folds = _sums(losses)
+    return _least(total / losses.shape[1], without_folds, losses.shape[1])
+
+
+class Choice(NamedTuple):
+    """The vote that predicts some left-out rows best."""
+
+    rules: list[Rule]
+    #: The score of each rule at each k, where a row's copies may not vote on it.
+    grid: Doubles
+    rule: Rule
+    k: int
+    #: Each row's prediction by the choice of the other folds, without its copies and with them.
+    guesses: NDArray[Any]
+    guesses_with_copies: NDArray[Any]
+
+
+def choose(
+    scoring: Scoring,
+    voters: LeftOut,
+    truth: NDArray[Any],
+    weighted: bool,
+    class_weights: Doubles | None,
+) -> Choice:
+    """Judge each vote by the worse of its scores with a row's copies and without them.
+
+    With them, k = 1 is perfect for data that was loaded twice. Without them, a vote could win
+    that obeys a lone copy, though equal rows of a table often have different labels.
+    """
+    task: Task = "regress" if scoring == "r2" else "classify"
+    others, non_duplicates, has_copy = voters
+    rules = _rules_to_try(task, scoring, non_duplicates.distances, weighted)
+    without = with_copies = _predictions(task, non_duplicates, rules, class_weights)
+    table = judged = _scores_by_fold(scoring, without, truth)
+    if has_copy.any():
+        some = Voters(*(array[has_copy, : without.shape[2]] for array in others))
+        with_copies = without.copy()
+        with_copies[:, has_copy] = _predictions(task, some, rules, class_weights)
+        judged = np.minimum(table, _scores_by_fold(scoring, with_copies, truth))
+    _, rule, k, unseen = _least(-judged[-1], -judged[:-1], len(truth))
+    return Choice(rules, table[-1], rules[rule], k, without[unseen], with_copies[unseen])
+
+
+def _scores_by_fold(scoring: Scoring, predicted: NDArray[Any], truth: NDArray[Any]) -> Doubles:
+    """The score of each rule at each k: without each fold in turn, and last on all the rows."""
+    folds = _folds_of(len(truth))
+    if scoring in scores.BY_CLASS:
+        table = [
+            [scores.class_scores(scoring, guesses, truth, folds) for guesses in own.T]
+            for own in predicted
+        ]
+        return np.moveaxis(np.array(table), 2, 0)
+    total, without_folds = _sums(scores.losses(scoring, predicted, truth[:, None]))
+    sizes = np.append(len(truth) - np.bincount(folds, minlength=_FOLDS), len(truth))
+    means = np.concatenate([without_folds, total[None]]) / sizes.clip(1)[:, None, None]
+    return np.asarray(scores.from_loss(scoring, means, truth))
+
+
+def _folds_of(rows: int) -> Ints:
     return np.arange(rows) % _FOLDS
 
 
-def select(losses: NDArray[Any]) -> Selection:
-    """Choose by the losses of shape (rules, rows, k)."""
-    rows = losses.shape[1]
+def _sums(losses: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Over all the rows, and without each fold in turn."""
     by_fold = np.stack([losses[:, fold::_FOLDS].sum(axis=1) for fold in range(_FOLDS)])
     total = by_fold.sum(axis=0)
-    return _least(total / rows, total - by_fold, rows)
-
-
-def select_by(scoring: Scoring, predicted: NDArray[Any], truth: NDArray[Any]) -> Selection:
-    """Choose among `predictions` by their scores, which the grid then holds."""
-    if scoring not in scores.BY_CLASS:
-        selection = select(scores.losses(scoring, predicted, truth[:, None]))
-        return selection._replace(grid=scores.from_loss(scoring, selection.grid, truth))
-    folds = folds_of(len(truth))
-    table = [
-        [scores.class_scores(scoring, guesses, truth, folds) for guesses in own.T]
-        for own in predicted
-    ]
-    by_fold = np.moveaxis(np.array(table), 2, 0)
-    return _least(-by_fold[-1], -by_fold[:-1], len(truth))._replace(grid=by_fold[-1])
+    return total, total - by_fold
 
 
 def _least(grid: Doubles, without_folds: NDArray[Any], rows: int) -> Selection:
     k = grid.shape[1]
     rule, place = divmod(int(grid.argmin()), k)
-    choices = without_folds.reshape(len(without_folds), -1).argmin(axis=1)[folds_of(rows)]
+    choices = without_folds.reshape(len(without_folds), -1).argmin(axis=1)[_folds_of(rows)]
     return Selection(grid, rule, place + 1, (choices // k, np.arange(rows), choices % k))

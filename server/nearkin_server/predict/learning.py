@@ -18,6 +18,7 @@ from nearkin_server.predict.evaluation import Rule
 from nearkin_server.predict.left_out import (
     Candidates,
     Keys,
+    LeftOut,
     Voters,
     checked_voters,
     is_held_out,
@@ -41,7 +42,7 @@ _LEAST_ROWS = 20
 # Two maps are compared on voters that have this many numbers, where the sample has more.
 _COMPARED_NUMBERS = 1 << 22
 #: The standard errors by which a map must beat the plain space, and beat always guessing.
-_MARGIN = 1
+_MARGIN = 1.5
 _MARGIN_OVER_GUESSING = 2
 _TEMPERATURES = (0.1, 0.25, 0.5, 1, 2, 4, 16)
 
@@ -148,12 +149,8 @@ class _Judge:
     def verdict(self, points: Floats, metric: MetricName) -> _Verdict:
         voters = self._voters(points[self.rows], points, metric)
         weighted = METRICS[metric].is_distance
-        rules = evaluation.rules_to_try(self._task, self._scoring, voters.distances, weighted)
-        predicted = evaluation.predictions(self._task, voters, rules, self.class_weights)
-        chosen = evaluation.select_by(self._scoring, predicted, self._truth)
-        return _Verdict(
-            predicted[chosen.unseen], self._losses(voters), chosen.k, rules[chosen.rule]
-        )
+        choice = evaluation.choose(self._scoring, voters, self._truth, weighted, self.class_weights)
+        return _Verdict(choice.guesses, self._losses(voters), choice.k, choice.rule)
 
     def best_of(self, maps: list[Singles], centred: Singles) -> tuple[Singles, _Verdict]:
         """The best map, with a verdict in which each row gets the map that other folds chose."""
@@ -202,7 +199,7 @@ class _Judge:
     def _score(self, verdict: _Verdict) -> float:
         return scores.score(self._scoring, verdict.guesses, self._truth)
 
-    def _voters(self, queries: Floats, points: Floats, metric: MetricName) -> Voters:
+    def _voters(self, queries: Floats, points: Floats, metric: MetricName) -> LeftOut:
         """Exact search among `points`, which are the first rows of the sample or all of them."""
         searcher = Searcher.plain(Vectors(points, lengths(points), metric))
         checked = Queries.of(queries, lengths(queries), metric)
@@ -211,12 +208,14 @@ class _Judge:
             k, everything = min(width, len(points)), Allowed(len(points))
             rows, distances = searcher.nearest(checked.take(some), k, everything, Goal(1), set())
             is_copy = self._keys[rows] == self._keys[self.rows[some], None]
-            return Candidates(Voters(distances, self._all_truth[rows]), is_copy, is_copy)
+            is_self = rows == self.rows[some, None]
+            return Candidates(Voters(distances, self._all_truth[rows]), is_self, is_copy)
 
-        return checked_voters(leave_out(search, queries, evaluation.LARGEST_K)).non_duplicates
+        return checked_voters(leave_out(search, queries, evaluation.LARGEST_K))
 
-    def _losses(self, voters: Voters) -> Doubles:
+    def _losses(self, left_out: LeftOut) -> Doubles:
         """Each row's, under the softmax vote that the other folds chose."""
+        voters = left_out.non_duplicates
         natural = votes.natural_temperature(voters.distances[:, :10])
         table = []
         for factor in _TEMPERATURES:

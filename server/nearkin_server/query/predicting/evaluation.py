@@ -10,7 +10,7 @@ from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.predict import evaluation
 from nearkin_server.predict import scoring as scores
 from nearkin_server.predict.evaluation import LARGEST_K, Rule
-from nearkin_server.predict.left_out import Voters
+from nearkin_server.predict.left_out import LeftOut
 from nearkin_server.predict.scoring import Scoring
 from nearkin_server.predict.votes import Task
 from nearkin_server.query.predicting.leave_one_out import leave_one_out
@@ -42,43 +42,34 @@ class Evaluation(NamedTuple):
 def evaluate(
     reader: Reader, task: Task, scoring: Scoring, params: SearchParams, rows: int
 ) -> Evaluation:
-    """Copies of a row take no part in the choice: with them, k = 1 would always be perfect."""
     sample = leave_one_out(reader, params, rows, LARGEST_K)
     others, non_duplicates, has_copy = sample.voters
-    weighted = METRICS[reader.state.schema.settings.metric].is_distance
-    rules = evaluation.rules_to_try(task, scoring, non_duplicates.distances, weighted)
-    # Only the rows that have copies are predicted otherwise with them.
-    others = Voters(*(array[has_copy] for array in others))
-
     truth: NDArray[Any]
     tables: list[NDArray[Any]]
     class_weights = None
     if task == "classify":
-        classes, truth, tables = sample.as_classes(non_duplicates, others)
+        classes, truth, tables = sample.as_classes(others, non_duplicates)
         if scoring in scores.BY_CLASS:
             class_weights = ClassSizes.of(reader, params).weights(classes)
     else:
         truth = sample.truth.values.astype(np.float64)
-        tables = [own.values.astype(np.float64) for own in (non_duplicates, others)]
+        tables = [own.values.astype(np.float64) for own in (others, non_duplicates)]
         # A power of two changes no digit, and keeps the squares of any values finite.
         exponent = int(np.frexp(max(np.abs(t).max(initial=0) for t in (truth, *tables)))[1])
         truth, *tables = (np.ldexp(numbers, -exponent) for numbers in (truth, *tables))
-    predicted, among_copies = (
-        evaluation.predictions(task, own._replace(values=table), rules, class_weights)
-        for table, own in zip(tables, (non_duplicates, others), strict=True)
+    voters = LeftOut(
+        others._replace(values=tables[0]), non_duplicates._replace(values=tables[1]), has_copy
     )
-
-    selection = evaluation.select_by(scoring, predicted, truth)
-    guesses = predicted[selection.unseen]
-    with_copies, (rule, _, k) = guesses.copy(), selection.unseen
-    with_copies[has_copy] = among_copies[rule[has_copy], np.arange(has_copy.sum()), k[has_copy]]
+    weighted = METRICS[reader.state.schema.settings.metric].is_distance
+    choice = evaluation.choose(scoring, voters, truth, weighted, class_weights)
+    guesses = choice.guesses
     result = Evaluation(
         rows=len(truth),
-        rules=rules,
-        grid=selection.grid,
-        rule=rules[selection.rule],
-        k=selection.k,
-        score=scores.score(scoring, with_copies, truth),
+        rules=choice.rules,
+        grid=choice.grid,
+        rule=choice.rule,
+        k=choice.k,
+        score=scores.score(scoring, choice.guesses_with_copies, truth),
         score_without_copies=scores.score(scoring, guesses, truth),
         copies=float(has_copy.mean()),
         baseline=scores.baseline(scoring, truth),
