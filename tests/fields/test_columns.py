@@ -14,8 +14,9 @@ from nearkin.core import wire
 from nearkin.core.columns import as_column, check_cells, convert_column
 from nearkin.v1 import data_pb2
 from nearkin_server.segment.columns import Layer
+from nearkin_server.segment.retyping import converted
 from nearkin_server.segment.sizes import bytes_in
-from nearkin_server.storage.arrow import converted, from_arrow, to_arrow
+from nearkin_server.storage.arrow import from_arrow, to_arrow
 
 NOON = datetime(2026, 5, 1, 12, tzinfo=UTC)
 INTS = st.integers(-(2**63), 2**63 - 1)
@@ -113,7 +114,7 @@ def test_a_conversion_keeps_the_value_or_names_the_row(cell, type, expected):
     ],
 )
 def test_arrow_and_python_read_the_same_times(texts):
-    for convert in (converted, convert_column):
+    for convert in (through_arrow, convert_column):
         assert convert(as_column([None, *texts], "x"), "timestamp", "x").to_list() == [
             None,
             NOON,
@@ -134,3 +135,21 @@ def test_a_large_layer_is_read_without_a_copy_of_it(rng, type, gaps):
     assert pa.total_allocated_bytes() <= allocated
     assert cells.to_list() == array.take(rows).to_pylist()
     assert np.array_equal(cells.values, from_arrow(array).values[rows])
+
+
+def through_arrow(column, type, name):
+    return from_arrow(converted(to_arrow(column), type, name))
+
+
+@pytest.mark.parametrize("type", ["int", "float", "string", "list", "int_list"])
+def test_a_shortcut_converts_as_python_does(type):
+    texts = ["7", "-7", "007", "0x7", "+7", " 7", "7\n", "7.0", "4.35", "1e3", "1e999", "nan", ".5"]
+
+    def outcome(convert, cell):
+        try:
+            return convert(as_column([None, cell], "x"), type, "x").to_list()
+        except InvalidArgument as error:
+            return str(error)
+
+    for cell in [*texts, "", str(2**53 + 1), str(2**63), "-0", True, -(2**63)]:
+        assert outcome(through_arrow, cell) == outcome(convert_column, cell)

@@ -21,11 +21,11 @@ from nearkin.errors import InvalidArgument
 from nearkin_server.collection.vote_options import with_default_vote
 from nearkin_server.predict.votes import Task
 from nearkin_server.segment.columns import index_in
-from nearkin_server.segment.retyping import CONVERTED_ROWS
+from nearkin_server.segment.retyping import CONVERTED_ROWS, converted
 from nearkin_server.segment.sizes import bytes_in, check_points
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.shard.protocol import Reader, SearchParams, fetch
-from nearkin_server.storage.arrow import converted
+from nearkin_server.storage.arrow import to_arrow
 from nearkin_server.storage.entries import Action, CollectionState, DefaultVote, Entry
 
 # Ids above this leave `add` where it is, or one huge id would leave it no room.
@@ -298,7 +298,7 @@ def check_retype(reader: Reader, name: str, type: ColumnType) -> None:
         if not cells.size:
             return
         try:
-            converted(cells, type, name)
+            converted(to_arrow(cells), type, name)
         except CellRefused as error:
             row = reader.scan(CREATED_SEQ, int(created[error.row]) - 1, 1, params, [ID])
             raise InvalidArgument(

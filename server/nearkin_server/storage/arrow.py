@@ -1,19 +1,15 @@
 """Columns to Arrow and back."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from nearkin.core.columns import (
     DTYPES,
     Column,
     ColumnType,
-    check_cells,
-    convert_column,
     nulls,
     objects,
 )
@@ -51,27 +47,6 @@ def from_arrow(array: Any) -> Column:
     if present is not None:
         array = array.fill_null(np.zeros((), DTYPES[type]).item())
     return Column(type, array.to_numpy(zero_copy_only=False), present)
-
-
-def converted(column: Column, type: ColumnType, name: str) -> Column:
-    """As `convert_column`, but Arrow reads the usual spellings of a time, many times faster."""
-    is_time = (column.type, type) == ("string", "timestamp")
-    if is_time and (times := _read_times(to_arrow(column))) is not None:
-        return check_cells(from_arrow(times), name)
-    return convert_column(column, type, name)
-
-
-def _read_times(texts: Any) -> Any:
-    """The times that Arrow reads, or None. It must take no text that Python refuses, or a cell
-    that passed a check among some rows could fail to convert among others."""
-    if pc.any(pc.starts_with(texts, "0000")).as_py():  # Python has no such year.
-        return None
-    for zone in (None, "UTC"):  # Arrow needs either all of them to have a zone, or none.
-        with suppress(pa.ArrowInvalid):
-            # It is slow to fail on many cells, so the first shows which to try.
-            texts.drop_null()[:1].cast(pa.timestamp("us", zone))
-            return texts.cast(pa.timestamp("us", zone)).view(ARROW_TYPES["timestamp"])
-    return None
 
 
 def serialise(arrays: Mapping[str, Any], note: str = "") -> Any:
