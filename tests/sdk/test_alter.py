@@ -8,6 +8,8 @@ import pytest
 
 import nearkin
 from nearkin import InvalidArgument, col
+from nearkin_server.service import archive
+from nearkin_server.shard.optimizer.indexer import Indexer
 from tests import support
 
 ROWS = [[0, 0], [1, 0], [2, 0]]
@@ -111,6 +113,26 @@ def test_only_a_field_that_came_one_row_at_a_time_widens_to_lists(create):
     assert cells(shop)["tags"] == [["sale"], ["new", "red"], None]
     with pytest.raises(InvalidArgument, match="holds string"):
         shop.update([2], metadata={"brand": [["x", "y"]]})
+    shop.update([2], metadata={"tags": None})
+    shop.alter(retype={"tags": "string"})
+    assert cells(shop)["tags"] == ["sale", None, None]
+
+
+def test_a_stray_list_cannot_change_a_field_that_has_many_values(local):
+    shop = local.create_collection("shop", 1)
+    for id in range(101):
+        shop.upsert(id, [id], metadata={"price": id})
+    with pytest.raises(InvalidArgument, match="holds int values, and cannot take a list"):
+        shop.upsert([0], [[0]], metadata={"price": [[]]})
+
+
+def test_a_field_that_widens_to_lists_loses_its_default_vote(local):
+    shop = local.create_collection("shop", 1)
+    for id in range(12):
+        shop.upsert([id], [[id]], metadata={"kind": ["ab"[id // 6]]})
+    shop.evaluate(target="kind", apply=True)
+    shop.update([0], metadata={"kind": [["a", "b"]]})
+    assert not next(archive.fetch(local, ["shop"])).state.default_votes
 
 
 def test_a_default_vote_follows_its_field(create, rng):
@@ -166,3 +188,11 @@ def test_searches_meet_the_target_throughout_a_change_of_index(local, rng):
     shop.wait_until_indexed()
     assert (shop.info().index, shop.info().recall) == ("ivf", 0.99)
     assert np.array_equal(shop.get(range(8000)).vectors, rows)
+
+
+def test_an_index_that_was_planned_before_a_change_is_replaced(local, rng, monkeypatch):
+    shop, index = local.create_collection("shop", 24, index="ivf"), Indexer.index
+    monkeypatch.setattr(Indexer, "index", lambda *all: shop.alter(index="flat") or index(*all))
+    shop.add(support.clustered(rng, 5000, 24)[0])
+    shop.wait_until_indexed()
+    assert (shop.info().requested_index, shop.info().index) == ("flat", "flat")

@@ -75,3 +75,28 @@ def test_a_retry_gets_its_reply_after_a_restart_and_above_the_budget(tmp_path):
         assert (send(db, request), send(db, direct)) == ([0], [1])
         with pytest.raises(nearkin.ResourceExhausted, match="budget"):
             send(db, add_request("live"))
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+def test_a_write_is_applied_once_across_a_rename(local, monkeypatch, is_overtaken):
+    local.create_collection("shop", 2), local.create_collection("new", 2)
+    request, engine = add_request("shop"), local._transport.engine
+    [stalled] = engine.resolve("shop")
+
+    def rename_and_retry():
+        engine.rename("shop", "old", None)
+        engine.rename("new", "shop", None)
+        rows.Add()(engine, request)
+
+    def write_late(*arguments):
+        monkeypatch.undo()
+        rename_and_retry()
+        return stalled.write(*arguments)
+
+    if is_overtaken:
+        monkeypatch.setattr(stalled, "write", write_late)
+    send(local, request)
+    if not is_overtaken:
+        rename_and_retry()
+    counts = [local.collection(name).count() for name in ("old", "shop")]
+    assert counts == ([0, 1] if is_overtaken else [1, 0])

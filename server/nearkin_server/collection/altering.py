@@ -17,10 +17,10 @@ from nearkin.core.schema import (
 )
 from nearkin.errors import InvalidArgument
 from nearkin_server.collection.engine import check_recall
-from nearkin_server.collection.writes import Checked, Write, check_retype
+from nearkin_server.collection.writes import Checked, Write, check_retype, moved_votes
 from nearkin_server.index.tuning.choice import check_pair
 from nearkin_server.shard.protocol import Reader, SearchParams
-from nearkin_server.storage.entries import CollectionState, DefaultVote, Entry
+from nearkin_server.storage.entries import CollectionState, Entry
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Alter(Write):
         after = replace(
             state.after(rows, state.next_id),
             schema=schema,
-            votes=_moved_votes(state.votes, moves | dict.fromkeys(retyped)),
+            votes=moved_votes(state.votes, moves | dict.fromkeys(retyped)),
             index_version=state.index_version + (schema.settings != before.settings),
         )
         return Checked(Entry("alter", Batch({ID: nulls(0)}), after, moves=moves), True)
@@ -100,15 +100,3 @@ class Alter(Write):
                 raise InvalidArgument(f"two fields would be named {new_name!r}")
             types[new_name] = type
         return with_fields(types, self.add)
-
-
-def _moved_votes(
-    votes: Mapping[str, DefaultVote], moves: Mapping[str, str | None]
-) -> dict[str, DefaultVote]:
-    """A default vote follows its target to a new name, and goes if that is dropped or retyped."""
-    moved = {}
-    for key, vote in votes.items():
-        task, target = key.split(" ", 1)
-        if new_target := moves.get(target, target):
-            moved[f"{task} {new_target}"] = vote
-    return moved

@@ -45,7 +45,7 @@ class Attempt:
         Args:
             write: What to write; or the error to refuse it with; or None, only to ask.
             size: About the bytes of its rows.
-            alias: The alias that led to the collection, and the names that it was resolved in.
+            alias: The name or alias that led here, and the names that it was resolved in.
         """
         self.write, self.request, self.size, self.alias = write, request, size, alias
         #: A reply or an exception. It stays None if there was nothing to write, or the alias moved.

@@ -3,7 +3,8 @@
 A reply is stored in the collection that was written, so a retry first asks those that the alias
 has left. The first attempt may still be running. But its alias is checked under its collection's
 write lock, and the retry asks under that lock. So either the retry finds its reply, or the first
-attempt finds that the alias has moved, and follows it.
+attempt finds that the alias has moved, and follows it. A name is an alias in this respect, since
+renaming moves it.
 """
 
 from collections.abc import Sequence
@@ -75,7 +76,7 @@ def _try_once(engine: Engine, reference: str, submissions: Sequence[Submission])
     except NotFound as error:
         outcomes = [error] * len(submissions)
     else:
-        alias = (reference, names) if reference in names.aliases else None
+        alias = None if reference == collection.uid else (reference, names)
         attempts = [_attempt(engine, submission, alias) for submission in submissions]
         collection.write(attempts)
         outcomes = [attempt.outcome for attempt in attempts]

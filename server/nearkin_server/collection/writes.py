@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, CellRefused, Column, ColumnType, nulls
+from nearkin.core.columns import ID, SCALAR_TYPES, CellRefused, Column, ColumnType, nulls
 from nearkin.core.expressions import Filter
 from nearkin.core.limits import quoted
 from nearkin.core.schema import Batch, describe
@@ -30,6 +30,8 @@ from nearkin_server.storage.entries import Action, CollectionState, DefaultVote,
 
 # Ids above this leave `add` where it is, or one huge id would leave it no room.
 _FOLLOWED_IDS = 2**62
+# A field that has more values than this was not misread, so a list for it is a stray one.
+_TENTATIVE_ROWS = 100
 _UPDATED = "be updated alone; upsert the whole row"
 
 
@@ -283,10 +285,34 @@ def _admit(
         for name, type in state.schema.types.items()
         if type not in ("null", schema.types[name])
     ]
+    listed = [
+        name
+        for name in widened
+        if state.schema.types[name] in SCALAR_TYPES and schema.types[name] != "float"
+    ]
+    for name in listed:
+        if reader.count(SearchParams(having=name)) > _TENTATIVE_ROWS:
+            raise InvalidArgument(
+                f"{describe(name)} holds {state.schema.types[name]} values, and cannot take a "
+                f"list; to make every value a list, use alter(retype=...)"
+            )
     for name in widened:
         check_retype(reader, name, schema.types[name])
     changes = state.changes + (reader.count(SearchParams()) if widened else 0)
-    return replace(state, schema=schema, changes=changes), columns
+    votes = moved_votes(state.votes, dict.fromkeys(listed))
+    return replace(state, schema=schema, changes=changes, votes=votes), columns
+
+
+def moved_votes(
+    votes: Mapping[str, DefaultVote], moves: Mapping[str, str | None]
+) -> dict[str, DefaultVote]:
+    """The default votes, once their targets have these new names. For None, a vote goes."""
+    moved = {}
+    for key, vote in votes.items():
+        task, target = key.split(" ", 1)
+        if new_target := moves.get(target, target):
+            moved[f"{task} {new_target}"] = vote
+    return moved
 
 
 def check_retype(reader: Reader, name: str, type: ColumnType) -> None:

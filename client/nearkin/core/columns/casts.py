@@ -57,12 +57,14 @@ def cast_column(column: Column, type: ColumnType, name: str) -> Column:
 
 def convert_column(column: Column, type: ColumnType, name: str) -> Column:
     """Give stored values a new type. Beyond `cast_column`, it reads and writes text, and makes
-    each value a list of one."""
+    each value a list of one, or the reverse."""
     source = column.type
     if source == type or not column.has_value.any():
         return cast_column(column, type, name)
     if ITEM_TYPES.get(type) == source:
         return _converted(column, type, _listed, name)
+    if ITEM_TYPES.get(source) == type:
+        return _converted(column, type, _only_item, name)
     if source == "json":
         return _converted(column, type, _json_reader(type), name)
     if type == "string":
@@ -130,6 +132,11 @@ def _without_timestamps(column: Column) -> Column:
 
 def _listed(value: Any) -> list[Any]:
     return [value]
+
+
+def _only_item(items: list[Any]) -> Any:
+    [item] = items
+    return item
 
 
 def _empty_list(items: list[Any]) -> list[Any]:

@@ -157,13 +157,20 @@ class _Demand:
         if self._passes_left < 0 and self._building.acquire(blocking=False):
             try:
                 # The reservation lasts for as long as this name does.
-                _reservation = within_budget(array.nbytes + 16 * len(array), dict)
+                _reservation = within_budget(_size_of_index(array), dict)
                 self.index = self.index or ValueIndex(array)
             except ResourceExhausted:
                 self._passes_left = _PASSES_AFTER_REFUSAL
             finally:
                 self._building.release()
         return self.index
+
+
+def _size_of_index(array: Any) -> int:
+    """About the most that an index keeps. Building it takes a few times that, as a read does."""
+    items = array.flatten() if type_of(array) in ITEM_TYPES else array
+    # Each distinct text becomes a Python string.
+    return int(items.nbytes) + len(items) * (76 if type_of(items) == "string" else 12)
 
 
 def _look_up(condition: Condition, columns: Columns) -> Lookup | None:

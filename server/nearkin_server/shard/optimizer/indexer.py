@@ -33,9 +33,13 @@ class Indexer:
         """A build in a subprocess is stopped once `closed` is set."""
         self._shard, self._memory, self._closed = shard, memory, closed
 
-    def index(self, data: SegmentData, prefix: str, builder: Builder) -> Segment:
-        """A segment with the index that a rule picks. Its files start with `prefix`."""
-        state = self._shard.snapshot.state
+    def index(
+        self, data: SegmentData, prefix: str, builder: Builder, state: CollectionState
+    ) -> Segment:
+        """A segment with the index that a rule picks. Its files start with `prefix`.
+
+        `state` is that under which it was decided to build one.
+        """
         spec, remembered = self._spec(data, prefix, state.schema.settings, autotune=False)
         if builder is Builder.THREAD:
             built = build.build(spec)
@@ -47,6 +51,8 @@ class Indexer:
     def autotune(self, data: SegmentData, prefix: str) -> Segment:
         """As `index`, with the candidate that measures fastest."""
         state = self._shard.snapshot.state
+        if not self.wants_autotuning(data):  # The settings may have been altered meanwhile.
+            raise build.Stopped
         spec, remembered = self._spec(data, prefix, state.schema.settings, autotune=True)
         built = build.build_in_subprocess(spec, lambda: self.wants_autotuning(data))
         return self._load(data, built, remembered, state, autotuned=True)

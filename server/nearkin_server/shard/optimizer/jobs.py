@@ -49,6 +49,7 @@ class MergeJob(Job):
         self._writer, self._indexer, self._slot = writer, indexer, slot
         self._gets_index, self._builder = gets_index, builder
         self._sources = sorted(sources, key=lambda source: source.data.seqs[0])
+        self._state = writer.shard.snapshot.state
         writer.shard.claimed.update(source.data for source in sources)
 
     def run(self) -> None:
@@ -77,7 +78,7 @@ class MergeJob(Job):
                 data = self._writer.shard.store.write_merge(merge, prefix)
             built = Segment.of(data, {})
             if self._gets_index:
-                built = self._indexer.index(data, prefix, self._builder)
+                built = self._indexer.index(data, prefix, self._builder, self._state)
             data.prepare()
             self._writer.replace_sources(merge, built)
 
