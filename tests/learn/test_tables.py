@@ -62,6 +62,8 @@ def test_a_table_is_searched_by_its_encoding_and_read_as_written(create, rng):
     assert (rows.metadata["age"].dtype, rows.metadata["owns"].dtype) == (np.int64, bool)
     assert shop.count(col("town") == "Ayr") == (table.town == "Ayr").sum()
 
+    voters = shop.classify(table[7:8], explain=True).neighbors
+    assert voters[0][0].metadata["name"] == table.name[7]
     own = shop.search(table[:3], k=4)
     assert own.distances[:, 0].tolist() == [0, 0, 0]
     assert np.array_equal(shop.similar([0, 1, 2], k=3).ids, own.ids[:, 1:])

@@ -145,9 +145,10 @@ def learned(
             f"Learned {kind}: {quoted(name)} searches {report.dim} dimensions.",
             f"The features that matter most: {largest}.",
         ]
+    before = "" if report.method == "plain" else f"{report.score_before:.4f} before and "
     lines.append(
         f"On {report.rows:,} unseen rows, {score} is {report.score:.4f}, against "
-        f"{report.score_before:.4f} before and {report.baseline:.4f} for always guessing. "
+        f"{before}{report.baseline:.4f} for always guessing. "
         f"The default is k={report.k} with the {vote_name(report)} vote."
     )
     importance = {str(feature): share for feature, share in shares}

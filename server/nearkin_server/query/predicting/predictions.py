@@ -93,7 +93,8 @@ class Predictor:
         self._width = self._choice.k
         if task == "classify" and options.coverage is not None:
             self._width = max(self._width, conformal.POOL)
-        names = result_names(schema, ()) if options.explain else []
+        # The voters of a table are shown with their cells, which are what made them near.
+        names = result_names(schema, list(schema.settings.table)) if options.explain else []
         self._nearest = reader.prepare_search(self._params, list(dict.fromkeys([*names, target])))
 
     def classify(self, reader: Reader, matrix: Matrix, ties: Ties) -> Classified:
