@@ -32,13 +32,11 @@ _BLOCK = 1 << 18
 class LearnedMap:
     """What ``learn`` fits: ``(x - centre) @ matrix``, or with a 1-D matrix a weight for each x."""
 
-    def __init__(
-        self, centre: ArrayLike, matrix: ArrayLike, normalises: bool, held_out: float
-    ) -> None:
+    def __init__(self, centre: ArrayLike, matrix: ArrayLike, metric: str, held_out: float) -> None:
         self.centre: Doubles = np.array(centre, FLOAT64)
         self.matrix: Floats = np.array(matrix, FLOAT32, order="C")
-        #: Whether each row is first scaled to length 1, as under ``"cosine"``.
-        self.normalises = normalises
+        #: That of the space which it was learned from. Under "cosine", x first gets length 1.
+        self.metric = metric
         #: The share of rows that the fit left aside. Scores and coverage come from those.
         self.held_out = held_out
         shape = self.matrix.shape
@@ -46,12 +44,14 @@ class LearnedMap:
             raise InvalidArgument("a learned map needs a row for each feature, and no more columns")
         if not (np.isfinite(self.centre).all() and np.isfinite(self.matrix).all()):
             raise InvalidArgument("a learned map needs finite numbers")
+        if metric not in ("l2", "l1", "cosine", "dot"):
+            raise InvalidArgument(f"a map cannot have been learned from {quoted(metric)}")
         if not 0 < held_out <= 1:
             raise InvalidArgument(f"held_out must be above 0 and at most 1, but is {held_out}")
         self.centre.flags.writeable = self.matrix.flags.writeable = False
 
     def apply(self, features: Floats) -> Doubles:
-        if self.normalises:
+        if self.metric == "cosine":
             features = features / lengths(features).clip(1e-300)[:, None]
         centred = features - self.centre
         return centred * self._precise if self.matrix.ndim == 1 else centred @ self._precise
@@ -221,7 +221,7 @@ class Scale:
 
     def _identity(self) -> tuple[object, ...]:
         own = self.map
-        map = own and (own.centre.tobytes(), own.matrix.tobytes(), own.normalises, own.held_out)
+        map = own and (own.centre.tobytes(), own.matrix.tobytes(), own.metric, own.held_out)
         return (
             self.mean.tobytes(),
             self.deviation.tobytes(),

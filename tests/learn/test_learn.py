@@ -13,6 +13,7 @@ import nearkin
 from nearkin import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound, Scale
 from nearkin.core.rpc import Rpc
 from nearkin.v1 import learn_pb2
+from nearkin.v1.evaluate_pb2 import SetDefaultVoteRequest
 from nearkin_server.predict import left_out
 from nearkin_server.service import archive
 from tests import support
@@ -149,12 +150,15 @@ def test_which_rows_are_held_out_never_changes():
 def test_balanced_scoring_and_learning_again(local, rng):
     rows = rng.normal(size=(800, 10))
     labels = rows[:, 0] + 0.3 * rng.normal(size=800) > 1.2
-    local.create_collection("shop", 10).add(rows, labels=labels)
+    shop = local.create_collection("shop", 10, metric="l1")
+    shop.add(rows, labels=labels, metadata={"constant": 1})
     first = local.collection("shop").learn("a", scoring="balanced_accuracy")
     again = local.collection("a").learn("b", scoring="balanced_accuracy")
     assert (first.baseline, first.balanced) == (0.5, True)
     assert first.score > first.score_before
     assert (again.score_before, again.score) == pytest.approx((first.score_before, first.score))
+    assert local.collection("a").learn("c", target="constant").method == "plain"
+    assert [local.collection(name).info().metric for name in "abc"] == ["l2", "l2", "l1"]
 
 
 def test_what_cannot_be_learned(local):
@@ -186,6 +190,15 @@ def test_a_retry_follows_the_same_work(local, rng):
     while (first := local.call(Rpc("Learn", request))).token:
         pass
     assert local.call(Rpc("Learn", request)) == first
+
+
+def test_a_default_vote_that_no_longer_fits_does_not_stop_a_restore(local):
+    shop = local.create_collection("shop", 1)
+    vote = SetDefaultVoteRequest(collection="shop", task="TASK_REGRESS", choice={"k": 3})
+    local.call(Rpc("SetDefaultVote", vote))
+    shop.add([1], labels=["text"])
+    archive.load(local, list(archive.fetch(local, [])), {"shop": "restored"}, {})
+    assert local.collection("restored").count() == 1
 
 
 def test_a_write_does_not_log_the_scale(tmp_path):

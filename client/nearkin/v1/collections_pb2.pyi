@@ -237,7 +237,7 @@ class LearnedMap(google.protobuf.message.Message):
     CENTRE_FIELD_NUMBER: builtins.int
     MATRIX_FIELD_NUMBER: builtins.int
     DIM_FIELD_NUMBER: builtins.int
-    NORMALISES_FIELD_NUMBER: builtins.int
+    METRIC_FIELD_NUMBER: builtins.int
     HELD_OUT_FIELD_NUMBER: builtins.int
     centre: builtins.bytes
     """A little-endian float64 for each feature."""
@@ -245,8 +245,8 @@ class LearnedMap(google.protobuf.message.Message):
     """Little-endian float32: `dim` for each feature in turn, or one weight for each if `dim` is 0."""
     dim: builtins.int
     """The number of dimensions that a full matrix gives."""
-    normalises: builtins.bool
-    """Whether x is first scaled to length 1."""
+    metric: Global___Metric.ValueType
+    """The metric of the space that it was learned from. Under cosine, x is first scaled to length 1."""
     held_out: builtins.float
     """The share of rows that the fit left aside. Scores and coverage come from those."""
     def __init__(
@@ -255,10 +255,10 @@ class LearnedMap(google.protobuf.message.Message):
         centre: builtins.bytes = ...,
         matrix: builtins.bytes = ...,
         dim: builtins.int = ...,
-        normalises: builtins.bool = ...,
+        metric: Global___Metric.ValueType = ...,
         held_out: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["centre", b"centre", "dim", b"dim", "held_out", b"held_out", "matrix", b"matrix", "normalises", b"normalises"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["centre", b"centre", "dim", b"dim", "held_out", b"held_out", "matrix", b"matrix", "metric", b"metric"]) -> None: ...
 
 Global___LearnedMap: typing_extensions.TypeAlias = LearnedMap
 

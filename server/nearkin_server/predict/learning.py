@@ -101,7 +101,8 @@ def learn(
     scoring: Scoring,
     progress: Progress,
 ) -> Learned:
-    """
+    """Fit weights and a full map, and keep the better if it clearly beats the plain space.
+
     Args:
         points: Rows in the plain space, in random order.
         truth: Class numbers from 0, or under "r2" floats.
@@ -115,16 +116,15 @@ def learn(
     if min(len(np.unique(keys[own])) for own in (is_held, ~is_held)) >= _LEAST_ROWS:
         progress("Scoring the plain space", 0)
         before = judge.verdict(points, metric)
-        normalises = METRICS[metric].ignores_length
-        centre, length, centred = _centred(points, normalises, ~is_held)
         fitted = ~is_held
+        centre, length, centred = _centred(points, METRICS[metric].ignores_length, fitted)
         examples = nca.Examples(centred[fitted], truth[fitted], keys[fitted], judge.class_weights)
         weights = nca.fit_weights(examples, lambda done: progress("Weighing", 0.2 + 0.1 * done))
         matrix = nca.fit_matrix(examples, weights, lambda done: progress("Mapping", 0.3 + done / 2))
         progress("Scoring the learned space", 0.8)
         best, after = judge.best_of([weights, matrix], centred)
         if judge.is_gain(before, after):
-            map = LearnedMap(centre, best / length, normalises, share)
+            map = LearnedMap(centre, best / length, metric, share)
             method: Method = "weights" if best is weights else "matrix"
             return judge.report(method, map, _importance(best, centred), before, after)
     if before is None or len(judge.rows) < _SCORED_ROWS:  # No fit is kept, so any row may judge.

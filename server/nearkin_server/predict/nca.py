@@ -36,7 +36,8 @@ class Examples:
     def __init__(
         self, points: Singles, truth: NDArray[Any], keys: Keys, class_weights: Doubles | None
     ) -> None:
-        """
+        """All arrays have one entry for each row, apart from the last.
+
         Args:
             points: Centred, and of a mean length near 1.
             truth: Class numbers, or floats of a variance near 1.

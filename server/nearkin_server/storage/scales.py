@@ -24,7 +24,7 @@ def to_json(scale: Scale) -> list[Any]:
         "centre": _text(scale.map.centre),
         "matrix": _text(scale.map.matrix),
         "shape": list(scale.map.matrix.shape),
-        "normalises": scale.map.normalises,
+        "metric": scale.map.metric,
         "held_out": scale.map.held_out,
     }
     return [
@@ -46,7 +46,7 @@ def from_json(saved: list[Any]) -> Scale:
     learned = map and LearnedMap(
         centre=_numbers(map["centre"], "<f8"),
         matrix=_numbers(map["matrix"], "<f4").reshape(map["shape"]),
-        normalises=map["normalises"],
+        metric=map["metric"],
         held_out=map["held_out"],
     )
     return Scale(mean, deviation, feature_names, encodings, learned)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nearkin.core.vectors import FLOAT32, FLOAT64
-from nearkin.core.wire.enums import COLUMN_TYPE
+from nearkin.core.wire.enums import COLUMN_TYPE, METRIC
 from nearkin.encoding import Encoding
 from nearkin.errors import InvalidArgument
 from nearkin.scale import LearnedMap, Scale
@@ -26,7 +26,7 @@ def write_scale(message: pb.Scale, scale: Scale | None) -> None:
     if map := scale.map:
         message.map.centre, message.map.matrix = map.centre.tobytes(), map.matrix.tobytes()
         message.map.dim = map.matrix.shape[1] if map.matrix.ndim == 2 else 0
-        message.map.normalises, message.map.held_out = map.normalises, map.held_out
+        message.map.metric, message.map.held_out = METRIC.number(map.metric), map.held_out
 
 
 def read_scale(message: pb.Scale) -> Scale:
@@ -50,4 +50,4 @@ def _read_map(message: pb.LearnedMap) -> LearnedMap:
         matrix = np.frombuffer(message.matrix, FLOAT32).reshape(shape)
     except ValueError:
         raise InvalidArgument("the centre and the matrix of a learned map do not fit") from None
-    return LearnedMap(centre, matrix, message.normalises, message.held_out)
+    return LearnedMap(centre, matrix, METRIC.name(message.metric) or "l2", message.held_out)

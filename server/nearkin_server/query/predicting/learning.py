@@ -6,12 +6,12 @@ It is filled as a hidden draft, and gets its name only when it is whole.
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from nearkin.core.columns import Column, concatenate
-from nearkin.core.schema import Batch, Schema
+from nearkin.core.schema import Batch, MetricName, Schema
 from nearkin.core.vectors import Floats
 from nearkin.errors import AlreadyExists, InvalidArgument
 from nearkin.scale import Scale
@@ -123,7 +123,7 @@ def _plain(schema: Schema) -> Schema:
     settings, scale = schema.settings, schema.settings.scale
     if not (scale and scale.map):
         return schema
-    metric = "cosine" if scale.map.normalises else settings.metric
+    metric = cast(MetricName, scale.map.metric)
     return replace(schema, settings=replace(settings, metric=metric, scale=scale.with_map(None)))
 
 

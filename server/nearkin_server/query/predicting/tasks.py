@@ -16,6 +16,7 @@ def task_in(reader: Reader, params: SearchParams, stated: Task | None) -> Task:
     """`params.having` names the target. Only whole numbers need a look at the rows."""
     schema, target = reader.state.schema, params.having
     assert target is not None
+    schema.check_not_features([target], "be the target too; each row would give its own answer")
     if stated or schema.type_of(target) != "int":
         return task_for(schema, target, stated)
     labels = sampled_column(reader, params).values

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from nearkin.core import limits, wire
@@ -103,5 +104,7 @@ def _read_state(state: pb.CollectionState) -> CollectionState:
         schema, position, limits.check("next_id", state.next_id, 2**62 + 2**60)
     )
     for message in state.default_votes:
-        stored = with_default_vote(stored, *read_default_vote(message))
+        # One may have been stored before its target got a type that does not suit it.
+        with suppress(InvalidArgument):
+            stored = with_default_vote(stored, *read_default_vote(message))
     return stored
