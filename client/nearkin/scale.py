@@ -1,7 +1,6 @@
 """Turning rows into points: standardising, encoding a table, and a learned map."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,8 @@ class LearnedMap:
 
     def __init__(self, centre: ArrayLike, matrix: ArrayLike, metric: str, held_out: float) -> None:
         self.centre: Doubles = np.array(centre, FLOAT64)
-        self.matrix: Floats = np.array(matrix, FLOAT32, order="C")
+        # In float32 a row's place would depend on its batch, so it would not find itself at 0.
+        self.matrix: Doubles = np.array(matrix, FLOAT64, order="C")
         #: That of the space which it was learned from. Under "cosine", x first gets length 1.
         self.metric = metric
         #: The share of rows that the fit left aside. Scores and coverage come from those.
@@ -54,12 +54,7 @@ class LearnedMap:
         if self.metric == "cosine":
             features = features / lengths(features).clip(1e-300)[:, None]
         centred = features - self.centre
-        return centred * self._precise if self.matrix.ndim == 1 else centred @ self._precise
-
-    @cached_property
-    def _precise(self) -> Doubles:
-        # In float32 a row's place would depend on its batch, so it would not find itself at 0.
-        return self.matrix.astype(FLOAT64)
+        return centred * self.matrix if self.matrix.ndim == 1 else centred @ self.matrix
 
 
 class Scale:

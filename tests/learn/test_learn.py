@@ -59,7 +59,7 @@ def test_a_learned_collection_predicts_better_and_keeps_its_rows(db, create, nam
     result = learned.classify(queries[:9], explain=True)
     assert (result.k, result.vote) == (report.k, report.vote)
     map = learned.info().scale.map
-    matrix = map.matrix.astype(float) if map.matrix.ndim == 2 else np.diag(map.matrix)
+    matrix = map.matrix if map.matrix.ndim == 2 else np.diag(map.matrix)
     nearest, distances = support.nearest(queries[:9] @ matrix, rows @ matrix, report.k)
     assert np.array_equal(result.neighbors.ids[:, 0], np.array(ids)[nearest[:, 0]])
     assert np.allclose(result.neighbors.distances, distances, atol=1e-4)
@@ -138,6 +138,14 @@ def test_scores_and_coverage_come_from_rows_that_the_fit_never_saw(local, rng):
     assert evaluation.score == pytest.approx((result.labels == truth).mean(), abs=0.06)
     covered = [true in own for true, own in zip(truth, result.sets, strict=True)]
     assert np.mean(covered) == pytest.approx(0.9, abs=0.05)
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1e100])
+def test_features_of_any_size_are_learned(local, rng, unit):
+    rows = rng.normal(size=(300, 4))
+    shop = local.create_collection("shop", 4, dtype="float64")
+    shop.add(rows * [1e-6, 1e3, 1, 0] * unit, labels=rows[:, 0] > 0)
+    assert shop.learn("learned").score > 0.9
 
 
 def test_which_rows_are_held_out_never_changes():

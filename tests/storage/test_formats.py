@@ -90,8 +90,8 @@ def test_records_keep_their_stored_names():
         },
     }
     encoding = {"type": "string", "marks_gaps": True, "categories": ["a"], "periods": []}
-    map = {"centre": "AAAAAAAA8D8AAAAAAAAAQA==", "matrix": "AACAPwAAAEA=", "shape": [2, 1]}
-    map |= {"metric": "cosine", "held_out": 0.25}
+    map = {"centre": "AAAAAAAA8D8AAAAAAAAAQA==", "matrix": "AAAAAAAAAEAAAAAAAADwPw=="}
+    map |= {"shape": [2, 1], "metric": "cosine", "held_out": 0.25}
     scale = ["AAAAAAAA8D8AAAAAAAAAQA==", ["x"], [encoding], map]
     read_state = CollectionState.from_json(state, lambda: scales.from_json(scale))
     assert read_state.schema.feature_names == ("x",)

@@ -242,7 +242,7 @@ class LearnedMap(google.protobuf.message.Message):
     centre: builtins.bytes
     """A little-endian float64 for each feature."""
     matrix: builtins.bytes
-    """Little-endian float32: `dim` for each feature in turn, or one weight for each if `dim` is 0."""
+    """Little-endian float64: `dim` for each feature in turn, or one weight for each if `dim` is 0."""
     dim: builtins.int
     """The number of dimensions that a full matrix gives."""
     metric: Global___Metric.ValueType

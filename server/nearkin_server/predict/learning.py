@@ -124,7 +124,7 @@ def learn(
         progress("Scoring the learned space", 0.8)
         best, after = judge.best_of([weights, matrix], centred)
         if judge.is_gain(before, after):
-            map = LearnedMap(centre, best / length, metric, share)
+            map = LearnedMap(centre, best.astype(np.float64) / length, metric, share)
             method: Method = "weights" if best is weights else "matrix"
             return judge.report(method, map, _importance(best, centred), before, after)
     if before is None or len(judge.rows) < _SCORED_ROWS:  # No fit is kept, so any row may judge.

@@ -18,7 +18,8 @@ Progress = Callable[[float], None]
 
 #: A full map gives this many dimensions at most, and fewer where it would have more numbers.
 _MAPPED_DIM = 96
-_MAP_NUMBERS = 96 * 8192
+_MAP_NUMBERS = 96 * 4096
+_LEAST_MAPPED_DIM = 12
 _WEIGHT_STEPS = 150
 # Each holds its parameters near their start, with a force that falls as the rows grow many.
 _WEIGHT_DECAY = 2
@@ -135,7 +136,9 @@ def fit_matrix(examples: Examples, weights: Singles, progress: Progress) -> Sing
     size = int(np.clip(4e6 / dim, 128, 2048 if is_large else 768))
     factors = weights[:, None]
     sample = points[examples.batch(size)[0]] * weights
-    start = _principal_axes(sample, min(_MAPPED_DIM, _MAP_NUMBERS // dim))
+    start = _principal_axes(
+        sample, int(np.clip(_MAP_NUMBERS // dim, _LEAST_MAPPED_DIM, _MAPPED_DIM))
+    )
     mapped = points[:0]
 
     def gradient(matrix: Singles, step: int) -> Singles:

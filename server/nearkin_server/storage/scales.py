@@ -38,14 +38,14 @@ def to_json(scale: Scale) -> list[Any]:
 def from_json(saved: list[Any]) -> Scale:
     numbers, feature_names, *rest = saved
     columns, map = rest or ([], None)  # Format 1 has neither.
-    mean, deviation = _numbers(numbers, "<f8").reshape(2, -1)
+    mean, deviation = _numbers(numbers).reshape(2, -1)
     encodings = [
         Encoding(own["type"], own["marks_gaps"], tuple(own["categories"]), tuple(own["periods"]))
         for own in columns
     ]
     learned = map and LearnedMap(
-        centre=_numbers(map["centre"], "<f8"),
-        matrix=_numbers(map["matrix"], "<f4").reshape(map["shape"]),
+        centre=_numbers(map["centre"]),
+        matrix=_numbers(map["matrix"]).reshape(map["shape"]),
         metric=map["metric"],
         held_out=map["held_out"],
     )
@@ -56,5 +56,5 @@ def _text(numbers: NDArray[Any]) -> str:
     return b64encode(numbers.tobytes()).decode()
 
 
-def _numbers(text: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(b64decode(text), dtype)
+def _numbers(text: str) -> NDArray[Any]:
+    return np.frombuffer(b64decode(text), "<f8")

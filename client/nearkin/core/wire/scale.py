@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nearkin.core.vectors import FLOAT32, FLOAT64
+from nearkin.core.vectors import FLOAT64
 from nearkin.core.wire.enums import COLUMN_TYPE, METRIC
 from nearkin.encoding import Encoding
 from nearkin.errors import InvalidArgument
@@ -47,7 +47,7 @@ def _read_map(message: pb.LearnedMap) -> LearnedMap:
     try:
         centre = np.frombuffer(message.centre, FLOAT64)
         shape = (len(centre), message.dim) if message.dim else len(centre)
-        matrix = np.frombuffer(message.matrix, FLOAT32).reshape(shape)
+        matrix = np.frombuffer(message.matrix, FLOAT64).reshape(shape)
     except ValueError:
         raise InvalidArgument("the centre and the matrix of a learned map do not fit") from None
     return LearnedMap(centre, matrix, METRIC.name(message.metric) or "l2", message.held_out)
