@@ -340,6 +340,7 @@ def main():
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"no section is named {unknown.pop()}")
     warnings.simplefilter("ignore", ConvergenceWarning)
+    warnings.filterwarnings("ignore", "The least populated class")
     with served() as (server, db):
         for name in arguments.sections:
             sections[name](server, db, arguments.quick)

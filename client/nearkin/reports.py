@@ -144,8 +144,8 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class SuspectLabels(Finding):
-    """A score is how many times likelier the suggested label is, or for numbers the size of the
-    error in typical errors."""
+    """A score is the odds against the row's own label, or for numbers the size of the error in
+    typical errors."""
 
     labels: NDArray[Any]
     suggested: NDArray[Any]

@@ -63,3 +63,22 @@ def test_few_rows_or_all_alike(local, metric, rows):
     audit = shop.audit()
     assert len(audit.suspect_labels) == len(audit.outliers) == 0
     assert audit.duplicates.group.tolist() == [0] * rows * (rows > 1)
+
+
+@pytest.mark.parametrize("shape", ["blobs", "rings"])
+def test_flips_rank_above_hard_rows(local, rng, shape):
+    """Among blobs in many dimensions a linear model sees more than a vote. On rings it is lost."""
+    truth = rng.integers(8, size=1200)
+    if shape == "blobs":
+        rows = 0.55 * rng.normal(size=(8, 60))[truth] + rng.normal(size=(1200, 60))
+        rows[:, :15] *= 3
+    else:
+        angles = rng.uniform(0, 2 * np.pi, 1200)
+        rows = (1 + truth % 3 + 0.2 * rng.normal(size=1200))[:, None] * np.c_[
+            np.cos(angles), np.sin(angles)
+        ]
+        truth %= 3
+    labels = np.where(np.arange(1200) < 60, (truth + 1) % (truth.max() + 1), truth)
+    shop = local.create_collection("shop", rows.shape[1])
+    shop.add(rows, labels=labels)
+    assert (shop.audit().suspect_labels.ids[:60] < 60).mean() > 0.7

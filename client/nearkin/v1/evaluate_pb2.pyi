@@ -437,7 +437,7 @@ class AuditResponse(google.protobuf.message.Message):
     """The radius that was used."""
     @property
     def suspect_labels(self) -> Global___Finding:
-        """Rows whose neighbours favour another label. A score is how many times likelier that is, or for
+        """Rows whose neighbours favour another label. A score is the odds against their own, or for
         numbers the size of the error in typical errors.
         """
 

@@ -30,6 +30,14 @@ def surprise(own: Ints, winners: Ints, winning_shares: Doubles, own_shares: Doub
     return np.where(leads, winning_shares / (own_shares + usual), 0)
 
 
+def odds_against(own_shares: Doubles, own_chances: Doubles) -> Doubles:
+    """The odds against each row's own class, by its share of the vote and a model's chance of it.
+
+    A few voters cannot show that a share is truly 0, so a little is added to each.
+    """
+    return np.asarray(1 / np.sqrt((own_shares + 0.1) * own_chances) - 1)
+
+
 def typical_errors(errors: Doubles) -> Doubles:
     """Errors in standard deviations, as estimated without regard to the worst."""
     sizes = np.abs(errors)

@@ -124,7 +124,7 @@ def fit_weights(examples: Examples, progress: Progress) -> Singles:
         slopes = examples.loss(mapped, rows, queries)[1]
         return np.asarray(np.einsum("ij,ij->j", slopes, mapped) + _WEIGHT_DECAY / count * logs)
 
-    logs = _descend(np.zeros(dim, np.float32), gradient, _WEIGHT_STEPS, 0.1, progress)
+    logs = descend(np.zeros(dim, np.float32), gradient, _WEIGHT_STEPS, 0.1, progress)
     return np.asarray(start * np.exp(logs))
 
 
@@ -152,7 +152,7 @@ def fit_matrix(examples: Examples, weights: Singles, progress: Progress) -> Sing
 
     steps = int(np.clip(count / 70, 150, 600))
     rate = (0.3 if is_large else 0.2) / np.sqrt(dim)
-    return _descend(start, gradient, steps, rate, progress) * factors
+    return descend(start, gradient, steps, rate, progress) * factors
 
 
 def _best_start(examples: Examples, size: int) -> Singles:
@@ -180,7 +180,7 @@ def _principal_axes(points: Singles, most: int) -> Singles:
     return axes
 
 
-def _descend(
+def descend(
     start: Singles,
     gradient: Callable[[Singles, int], Singles],
     steps: int,

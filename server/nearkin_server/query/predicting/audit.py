@@ -9,7 +9,7 @@ from nearkin.core.columns import ID, Column, nulls
 from nearkin.core.schema import Batch
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Doubles, Ints, Mask
-from nearkin_server.predict import faults, votes
+from nearkin_server.predict import faults, linear, votes
 from nearkin_server.predict.left_out import Voters, fingerprints, first_of
 from nearkin_server.predict.votes import Task
 from nearkin_server.query.queries import queries_of
@@ -21,6 +21,9 @@ from nearkin_server.space.vectors import Queries
 
 _NUMBERS_PER_PAGE = 1 << 22
 _SAMPLE = 512
+_OPINION_ROWS = 20_000
+# A linear model that is this much less accurate than the vote does not suit the rows.
+_OPINION_SHORTFALL = 0.1
 
 
 class Finding(NamedTuple):
@@ -125,6 +128,10 @@ class _Survey:
         #: Links between near-duplicates.
         self._pairs = np.empty((2, 0), np.int64)
 
+        #: What a linear model makes of each row's own class, if there is one.
+        self._opinion = self._fit_opinion() if task == "classify" else None
+        self._chances, self._is_likeliest = np.ones(size), np.zeros(size, bool)
+
         self.radius, self._temperature = radius or 0.0, 1.0
         if size > 1:
             sample = reader.scan(SAMPLE_KEY, -1, _SAMPLE, params, [CREATED_SEQ], vectors=True)
@@ -169,6 +176,10 @@ class _Survey:
             weights = votes.weights(distances, "softmax", self._temperature)
             winners, *shares = faults.challenge(self._codes[others], weights, self._codes[rows])
             self._suggested[rows], self._shares[:, rows] = winners, shares
+            if self._opinion:
+                points = self._metric.points(queries.values, queries.lengths)
+                judged = self._opinion.judge(points, self._codes[rows], rows)
+                self._chances[rows], self._is_likeliest[rows] = judged
         else:
             self._suggested[rows] = np.median(self.labels.values[others] / 1, axis=1)
 
@@ -192,9 +203,30 @@ class _Survey:
         doubts[labelled] = faults.surprise(
             self._codes[labelled], suggested, *self._shares[:, labelled]
         )
+        shortfall = (suggested == self._codes[labelled]).mean() - self._is_likeliest[
+            labelled
+        ].mean()
+        if self._opinion and shortfall < _OPINION_SHORTFALL:
+            odds = faults.odds_against(self._shares[1], self._chances)
+            doubts = np.where(doubts > 0, odds, 0)
         is_rare = np.bincount(self._codes[labelled]) < self._k
         is_suspect = (doubts > 0) & ~is_rare[self._codes]
         return is_suspect, doubts, self._classes.take(self._suggested), self._classes.take(is_rare)
+
+    def _fit_opinion(self) -> linear.LinearOpinion | None:
+        form, classes = self._settings.query_format, self._classes.size
+        rows = min(
+            self._voters, _OPINION_ROWS, 2 * _NUMBERS_PER_PAGE // max(form.dim, self._settings.dim)
+        )
+        if form.is_bits or not linear.is_feasible(rows, form.dim, classes):
+            return None
+        sample = self._reader.scan(SAMPLE_KEY, -1, rows, self._voting, [CREATED_SEQ], vectors=True)
+        places, queries = (
+            self._created.searchsorted(sample.columns[CREATED_SEQ].values),
+            self._queries(sample),
+        )
+        points = self._metric.points(queries.values, queries.lengths)
+        return linear.LinearOpinion(points, self._codes[places], places, classes)
 
     def _queries(self, page: Batch) -> Queries:
         assert page.matrix
