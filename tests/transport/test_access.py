@@ -17,7 +17,7 @@ from tests.transport.wires import post
 WRITER, READER = "writer-0123456789abcdef", "reader-0123456789abcdef"
 READS = {"GetCollection", "ListCollections", "WaitUntilIndexed", "Get", "Scan", "Count", "Search"}
 READS |= {"Within", "Similar", "Recommend", "Classify", "Regress", "Evaluate", "Audit", "Backup"}
-READS |= {"Exchange"}
+READS |= {"Exchange", "GetServer"}
 
 
 @pytest.fixture(scope="module", params=[[], ["--native"]], ids=["grpcio", "native"])
