@@ -40,25 +40,26 @@ def throughput(directory, queries, rounds):
 
     def load(server):
         def run():
+            time.sleep(1)  # The server that was loaded before may still be checking its recall.
             before = cpu_seconds(server)
             rate = unary.h2load(server.url, flags, bodies, 150)
             # h2load does not count the calls of its warm-up, which take their time too.
             calls = rate * (unary.SECONDS + unary.WARM_UP_SECONDS)
             return rate, (cpu_seconds(server) - before) / calls * 1e6
 
-        # Each process first gathers its evidence on recall, for which it searches exactly.
-        for db in client_of_each(server, server.url).values():
-            with db:
-                db.collection("wordnet").search(queries)
-        run()
         return run
 
     with ExitStack() as stack:
+        # All start from the evidence on recall that one server has gathered, and saved as it stops.
+        warm = stack.enter_context(copy_of(directory))
+        with ServerProcess(warm, "--http-port", "0") as server:
+            in_turn({"warm-up": load(server)}, rounds // 2)
         works = {}
         for count in WORKERS:
-            copy = stack.enter_context(copy_of(directory))
+            copy = stack.enter_context(copy_of(warm))
             server = ServerProcess(copy, "--http-port", "0", "--workers", str(count))
             works[count] = load(stack.enter_context(server))
+        in_turn(works, 1)
         results = in_turn(works, rounds)
     rows = []
     for count, own in results.items():
@@ -67,10 +68,10 @@ def throughput(directory, queries, rounds):
         rows.append([count, spread(rates), f"{gain:.2f}", spread(times), f"{cost:.2f}"])
     print_table(["workers", "searches/s", "ratio", "CPU µs a call", "ratio"], rows)
 
-    # This supposes callers on other hosts, and that memory keeps up with the cores.
-    dearest = max(np.median(own[:, 1]) for own in results.values())
+    # This supposes a core for each worker, callers on other hosts, and memory that keeps up.
+    cost = np.median(results[2][:, 1])
     defaults = {cores: default_workers(cores, 64 << 30) for cores in (4, 8, 16, 32)}
-    rows = [[cores, count, f"{count * 1e6 / dearest:,.0f}"] for cores, count in defaults.items()]
+    rows = [[cores, count, f"{count * 1e6 / cost:,.0f}"] for cores, count in defaults.items()]
     print_table(["cores", "workers by default", "searches/s, an estimate"], rows)
 
 
@@ -144,7 +145,7 @@ def main():
     arguments = parser.parse_args()
     quick = arguments.quick
     with prepared("wordnet", arguments.wordnet, quick) as (directory, data):
-        throughput(directory, data.queries, 1 if quick else 7)
+        throughput(directory, data.queries, 1 if quick else 11)
         latency(directory, data.queries[:1000], 5 if quick else 21)
     with prepared("sift", arguments.sift, quick, index="ivf") as (directory, data):
         memory(directory, data)

@@ -36,10 +36,11 @@ class NotQuick(Exception):
 
 
 class _Limits(threading.local):
-    """What bounds the work of one thread. The times are `time.monotonic` values."""
+    """What bounds the work of one thread."""
 
-    #: When the work must have ended, if this thread runs an event loop.
+    #: The `time.thread_time` by which the work must have ended, if this thread runs an event loop.
     leave_loop_at = math.inf
+    #: A `time.monotonic` value.
     deadline = math.inf
     alone = False
 
@@ -75,7 +76,10 @@ class Allowance:
 
 
 def leave_loop_at(moment: float) -> None:
-    """Make this thread's work raise `NotQuick` rather than go on past a `time.monotonic` value.
+    """Make this thread's work raise `NotQuick` rather than go on past a `time.thread_time` value.
+
+    That clock stops while the thread waits for a core. On a busy host, work that was only kept
+    waiting would otherwise be thrown away and done again.
 
     The event loop's thread sets it before each read, and lifts it afterwards with infinity.
     """
@@ -116,7 +120,7 @@ def in_chunks(
     works too, so it never waits for helpers that are busy with another call.
     """
     leave_at = _limits.leave_loop_at
-    if time.monotonic() + seconds > leave_at:
+    if leave_at < math.inf and time.thread_time() + seconds > leave_at:
         raise NotQuick
     if seconds < _WORTH_SHARING and (count <= most or count <= 1):
         return [work(slice(0, count))]
@@ -138,7 +142,7 @@ def in_chunks(
     def drain() -> None:
         with Allowance(deadline, alone=True):
             for start in unclaimed:
-                if time.monotonic() > leave_at:
+                if time.thread_time() > leave_at:
                     raise NotQuick
                 _check_deadline(deadline)
                 results[start] = work(slice(start, min(start + size, count)))

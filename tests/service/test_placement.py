@@ -47,7 +47,8 @@ def test_only_what_was_measured_to_be_quick_runs_on_the_loop():
 
 def test_the_loop_is_left_before_long_work_and_between_chunks(monkeypatch):
     done, clock = [], [0]
-    monkeypatch.setattr(workers, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    times = {"monotonic": lambda: 0, "thread_time": lambda: clock[0]}
+    monkeypatch.setattr(workers, "time", type("Clock", (), times))
 
     def work(chunk):
         done.append(threading.current_thread())

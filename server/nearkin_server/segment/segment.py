@@ -128,8 +128,8 @@ class Segment:
         if rows is None:
             mask, live = self._matches(condition, having), self.live.mask
             return Allowed(size, mask if live is None else mask & live)
-        if len(rows) and self.live.count < size:
-            rows = rows[self.live.only_live(rows) >= 0]
+        if len(rows) and (live := self.live.mask) is not None:
+            rows = rows[live.take(rows)]
         if len(rows) and having is not None:
             rows = rows[self.column(having).take(rows).has_value]
         return ListedRows(size, rows)

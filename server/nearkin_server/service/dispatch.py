@@ -143,7 +143,7 @@ class Dispatcher:
                 self._defer(batch_key(batch[0]), batch, "read")
                 continue
             try:
-                self._run_on_loop(batch, now)
+                self._run_on_loop(batch)
             except Unmeasured:
                 self._await_probe(batch)
             except workers.NotQuick:
@@ -157,13 +157,13 @@ class Dispatcher:
             else:
                 self._settle(batch)
 
-    def _run_on_loop(self, batch: list[Call], now: float) -> None:
-        workers.leave_loop_at(now + LONGEST_SECONDS)
+    def _run_on_loop(self, batch: list[Call]) -> None:
+        workers.leave_loop_at(end := time.thread_time() + LONGEST_SECONDS)
         try:
             self._batcher.run(batch, True)
         finally:
             workers.leave_loop_at(math.inf)
-        if time.monotonic() > now + LONGEST_SECONDS:
+        if time.thread_time() > end:
             batch[0].shape.timing.forget()
 
     def _await_probe(self, batch: list[Call]) -> None:

@@ -58,6 +58,6 @@ class Timing:
         self._capacities, self._layout = capacities, layout
 
     def forget(self) -> None:
-        """After a call has held the loop for too long. Its thread may only have been waiting for
-        a core, so a probe decides."""
+        """After a call has held the loop for too long. It may have been a rare one, so a probe
+        decides."""
         self._capacities = {}
