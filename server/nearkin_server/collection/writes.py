@@ -317,6 +317,8 @@ def moved_votes(
 
 def check_retype(reader: Reader, name: str, type: ColumnType) -> None:
     """Refuse a new type for a column unless every stored value can be converted."""
+    if type == "string" and reader.state.schema.type_of(name) in SCALAR_TYPES:
+        return  # Any number or boolean has a short text.
     params, after = SearchParams(having=name), -1
     while True:
         page = reader.scan(CREATED_SEQ, after, CONVERTED_ROWS, params, [name]).columns

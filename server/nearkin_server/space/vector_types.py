@@ -36,14 +36,16 @@ def _from_float16(result: Singles, values: Numbers) -> None:
     faiss.fp16_to_fp32(values.size, faiss.swig_ptr(values.view(np.uint16)), faiss.swig_ptr(result))
 
 
+# A narrow row is less to fetch, and must then be widened, so it costs what one of float32 does.
+_NUMBER_SECONDS = 0.55e-9
 # Faiss's "direct" 8-bit codecs would round the queries too, so these learn a range instead.
-_BYTES = VectorType(False, 0.35e-9, np.copyto, codec="SQ8", codec_bytes=1)
+_BYTES = VectorType(False, _NUMBER_SECONDS, np.copyto, codec="SQ8", codec_bytes=1)
 
 VECTOR_TYPES: dict[np.dtype[Any], VectorType] = {
-    FLOAT32: VectorType(is_native=True, number_seconds=0.55e-9),
+    FLOAT32: VectorType(is_native=True, number_seconds=_NUMBER_SECONDS),
     FLOAT64: VectorType(is_native=False, number_seconds=2.5e-9),
     # A row that is centred must still be within the range of float16.
-    FLOAT16: VectorType(False, 0.45e-9, _from_float16, "SQfp16", 2, longest_indexed=2**14),
+    FLOAT16: VectorType(False, _NUMBER_SECONDS, _from_float16, "SQfp16", 2, longest_indexed=2**14),
     INT8: _BYTES,
     UINT8: _BYTES,
 }

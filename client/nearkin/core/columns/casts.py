@@ -69,7 +69,8 @@ def convert_column(column: Column, type: ColumnType, name: str) -> Column:
         return _converted(column, type, _json_reader(type), name)
     if type == "string":
         texts = _without_timestamps(column)
-        return texts if texts.type == type else _converted(column, type, json_text.write, name)
+        write = repr if source == "float" else json_text.write  # They agree, and `repr` is quicker.
+        return texts if texts.type == type else _converted(column, type, write, name)
     if source == "string" and type == "json":
         return check_cells(column._replace(type=type), name)
     if source == "string" and type in ("int", "float", "bool"):
