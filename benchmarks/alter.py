@@ -29,6 +29,7 @@ def main():
         vectors = np.random.default_rng(0).random((ROWS, 32), np.float32)
         shop.add(vectors, metadata={"count": numbers, "code": numbers.astype(str), "added": added})
         shop.optimize()
+        shop.add(vectors[0])  # Any first write after a load may wait for the log to be tidied.
         times = [f"{seconds(partial(shop.alter, **change)):.3f}" for change in CHANGES.values()]
     print_table(CHANGES, [times])
 

@@ -23,7 +23,7 @@ K, RECALL, BITS = 10, 0.95, 256
 TARGETS = (0.8, 0.87, 0.92, 0.95, 0.98)
 QUERIES, LONE_QUERIES, EXACT_QUERIES = 2000, 1000, 300
 # Until an index has evidence on each sort of query, it answers some of them exactly.
-WARM_UPS = 5
+WARM_UPS = 20
 
 
 def load(stack, rows, dim, **settings):
