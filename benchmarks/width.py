@@ -114,8 +114,8 @@ def operations(shop, data):
         "classify 1": lambda: shop.classify(one).labels,
         "classify 1,000": lambda: shop.classify(many, vote="softmax").labels,
         "regress 1,000": lambda: shop.regress(many).values,
-        "evaluate": shop.evaluate,
-        "audit, filtered": lambda: shop.audit(where=col("price") < 2),
+        "evaluate": lambda: shop.evaluate(task="classify"),
+        "audit, filtered": lambda: shop.audit(task="classify", where=col("price") < 2),
         "update 1": lambda: shop.update(ids[:1], labels=labels[:1]),
         "update 1,000": lambda: shop.update(ids, labels=labels),
         "update a tenant": lambda: shop.update(where=of_a_tenant(), metadata={"sale": True}),
@@ -201,8 +201,9 @@ def baselines(case, data, folder):
 
 
 def milliseconds(work):
+    """The first call may import a library, so it counts only if it is too slow to repeat."""
     times = [seconds(work)]
-    while len(times) < 200 and sum(times) < 0.4:
+    while len(times) < 200 and sum(times[1:]) < 0.4 and times[0] < 1.5:
         times.append(seconds(work))
     return f"{np.median(times[1:] or times) * 1e3:,.2f}"
 
@@ -232,8 +233,8 @@ def commands(address, data, folder):
         "recommend": run("recommend", "--positive", id, *shop),
         "classify 1,000": run("classify", queries, *shop),
         "regress 1,000": run("regress", queries, *shop),
-        "evaluate": run("evaluate", *shop),
-        "audit, filtered": run("audit", "--where", "price < 2", *shop),
+        "evaluate": run("evaluate", "--task", "classify", *shop),
+        "audit, filtered": run("audit", "--task", "classify", "--where", "price < 2", *shop),
         "list": run("list"),
         "info": run("info", *shop),
         "alias": run("alias", "live=shop"),
