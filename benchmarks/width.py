@@ -28,6 +28,7 @@ from nearkin._transport.common import RESPONSES
 from nearkin.core.rpc import path
 from nearkin_server.cli.launch import COMMAND
 from nearkin_server.index.kinds import FAISS_METRICS
+from nearkin_server.space.metrics import METRICS
 from tests.support import Awaiting
 
 
@@ -136,7 +137,7 @@ def baselines(case, data, folder):
     rows = data.rows.copy()
     if case.metric == "cosine":
         faiss.normalize_L2(rows)
-    index = faiss.IndexFlat(case.dim, FAISS_METRICS[case.metric])
+    index = faiss.IndexFlat(case.dim, FAISS_METRICS[METRICS[case.metric].kernel])
     index.add(rows)
     table = sqlite3.connect(folder / "baseline.sqlite")
     table.executescript(
