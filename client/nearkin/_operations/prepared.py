@@ -18,12 +18,12 @@ from nearkin.core.expressions import Expression, Filter
 from nearkin.core.rpc import SERVICE
 from nearkin.core.vectors import Matrix
 from nearkin.core.wire.expressions import write_formula
+from nearkin.core.wire.fields import field_prefix
 from nearkin.v1 import data_pb2, filter_pb2
 
 P = ParamSpec("P")
 
 _SHAPES_KEPT = 256
-_LENGTH_DELIMITED = 2
 
 
 def prepared(build: Callable[P, Message]) -> Callable[P, bytes]:
@@ -97,21 +97,11 @@ def _queries_start(
     vectors = data_pb2.Vectors(
         rows=rows, dim=dim, dtype=wire.DTYPE.number(dtype.name), feature_names=names
     )
-    start = vectors.SerializeToString() + _start(vectors.PACKED_FIELD_NUMBER, size)
+    start = vectors.SerializeToString() + field_prefix(vectors.PACKED_FIELD_NUMBER, size)
     return _field_start(method, "queries", len(start) + size) + start
 
 
 @functools.lru_cache(_SHAPES_KEPT)
 def _field_start(method: str, name: str, size: int) -> bytes:
-    return _start(SERVICE.methods_by_name[method].input_type.fields_by_name[name].number, size)
-
-
-def _start(number: int, size: int) -> bytes:
-    """What protobuf writes before a field of this many bytes: its tag and its size, as varints."""
-    encoded = bytearray()
-    for value in (number << 3 | _LENGTH_DELIMITED, size):
-        while value > 0x7F:
-            encoded.append(value & 0x7F | 0x80)
-            value >>= 7
-        encoded.append(value)
-    return bytes(encoded)
+    fields = SERVICE.methods_by_name[method].input_type.fields_by_name
+    return field_prefix(fields[name].number, size)

@@ -1,4 +1,4 @@
-"""What searches and votes share: their options, and splitting a batch."""
+"""What reads share: their options, and splitting a batch."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from nearkin._operations.collections import pin
 from nearkin._operations.per_query import PerQuery
 from nearkin._operations.prepared import field, with_queries
 from nearkin.core import limits
-from nearkin.core.arguments import number
+from nearkin.core.arguments import number, text
 from nearkin.core.rpc import REQUEST_BYTES, Rpc, is_small, split
 from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
@@ -84,14 +84,13 @@ def ask(
 
 
 def field_names(fields: Iterable[str] | bool) -> tuple[str, ...] | Literal[True]:
+    """The checked names, or True for all of the metadata."""
+    # Most searches ask for no field, and the checks below would be a good part of a small one.
     if type(fields) is tuple and not fields:
         return fields
     if isinstance(fields, bool):
         return fields or ()
     if not isinstance(fields, Iterable):
         raise InvalidArgument(f"fields must be names, True or False, not {limits.quoted(fields)}")
-    names = (fields,) if isinstance(fields, str) else tuple(fields)
-    for name in names:
-        if not isinstance(name, str):
-            raise InvalidArgument(f"fields must be names, not {limits.quoted(list(names))}")
-    return names
+    names = (fields,) if isinstance(fields, str) else fields
+    return tuple([text("a field's name", name) for name in names])

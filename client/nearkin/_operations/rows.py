@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from nearkin._operations.base import Handle, Operation
 from nearkin._operations.cells import cells_of_matches, cells_of_rows, is_same_for_all
 from nearkin._operations.collections import pin
+from nearkin._operations.queries import field_names
 from nearkin.core import limits, wire
-from nearkin.core.arguments import flag, integer, text
+from nearkin.core.arguments import flag, integer
 from nearkin.core.columns import ID, as_ids, concatenate
 from nearkin.core.columns.reading import check_ordered, is_lone
 from nearkin.core.expressions import Filter
@@ -143,7 +144,7 @@ def get(
     """
     wanted = as_ids(ids)
     collection, start = self.name, 0
-    fields = _field_names(fields)
+    fields = field_names(fields)
     pages: list[Batch] = []
     while start < wanted.size or not pages:
         part = wanted.take(slice(start, start + _IDS_PER_GET))
@@ -176,7 +177,7 @@ def scan_request(
     page_size = integer("page_size", page_size, limits.ROWS)
     request = pb.ScanRequest(collection=self.name, page_size=page_size, packed=True)
     wire.write_filter(request.where, where)
-    _select(request, _field_names(fields), vectors)
+    _select(request, field_names(fields), vectors)
     return request
 
 
@@ -185,15 +186,6 @@ def next_page(self: Handle, request: pb.ScanRequest) -> Operation[Rows]:
     response = yield Rpc("Scan", request)
     request.page_token = response.next_page_token
     return Rows(wire.read_batch(response.rows))
-
-
-def _field_names(fields: Fields) -> tuple[str, ...] | Literal[True]:
-    if isinstance(fields, bool):
-        return fields or ()
-    if not isinstance(fields, Iterable):
-        raise InvalidArgument(f"fields must be names, True or False, not {limits.quoted(fields)}")
-    names = (fields,) if isinstance(fields, str) else fields
-    return tuple(text("a field's name", name) for name in names)
 
 
 def _select(request: Any, fields: tuple[str, ...] | Literal[True], vectors: bool) -> None:

@@ -231,8 +231,10 @@ class Junction(Filter):
         for operand in operands:
             if not isinstance(operand, Filter):
                 raise InvalidArgument(_NOT_A_BOOLEAN)
-            same = isinstance(operand, Junction) and operand.kind == kind
-            flat += operand.operands if same and isinstance(operand, Junction) else [operand]
+            if isinstance(operand, Junction) and operand.kind == kind:
+                flat += operand.operands
+            else:
+                flat.append(operand)
         return cls(kind, tuple(flat))
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import xxhash
 
 from nearkin.core import limits
+from nearkin.core.wire.fields import field_prefix
 from nearkin.errors import InvalidArgument
 from nearkin_server.storage.requests import Request
 
 # A write with more numbers than this is not serialised again whole to be hashed.
 _MANY_NUMBERS = 1 << 18
-_LENGTH_DELIMITED = 2
 
 
 def request_of(message: Any) -> Request | None:
@@ -42,14 +42,8 @@ def _serialised(value: Any, path: Sequence[str]) -> list[bytes]:
     before = type(value)(**dict(fields[other] for other in fields if other < number))
     after = type(value)(**dict(fields[other] for other in fields if other > number))
     inner = _serialised(fields[number][1], path[1:])
-    header = _varint(number << 3 | _LENGTH_DELIMITED) + _varint(sum(map(len, inner)))
+    header = field_prefix(number, sum(map(len, inner)))
     return [*_serialised(before, []), header, *inner, *_serialised(after, [])]
-
-
-def _varint(number: int) -> bytes:
-    if number < 0x80:
-        return bytes([number])
-    return bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def token(uid: str, *numbers: int) -> str:

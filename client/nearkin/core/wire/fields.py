@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 # Protobuf keeps the interpreter's lock while it converts values, and would stall a server's loop.
 _VALUES_AT_ONCE = 8192
+_LENGTH_DELIMITED = 2
 
 
 def extend(repeated: Any, values: NDArray[Any]) -> None:
@@ -23,3 +24,14 @@ def as_array(repeated: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def optional(message: Any, field: str, default: Any = None) -> Any:
     return getattr(message, field) if message.HasField(field) else default
+
+
+def field_prefix(number: int, size: int) -> bytes:
+    """What protobuf writes before a field of this many bytes: its tag and its size, as varints."""
+    encoded = bytearray()
+    for value in (number << 3 | _LENGTH_DELIMITED, size):
+        while value > 0x7F:
+            encoded.append(value & 0x7F | 0x80)
+            value >>= 7
+        encoded.append(value)
+    return bytes(encoded)
