@@ -196,3 +196,22 @@ def test_an_index_that_was_planned_before_a_change_is_replaced(local, rng, monke
     shop.add(support.clustered(rng, 5000, 24)[0])
     shop.wait_until_indexed()
     assert (shop.info().requested_index, shop.info().index) == ("flat", "flat")
+
+
+def test_a_field_that_changes_type_between_the_parts_of_a_read_loses_no_values(local, monkeypatch):
+    shop = local.create_collection("shop", 2)
+    shop.upsert([1, 2, 3], ROWS, metadata={"a": [None, 2, 3]})
+    monkeypatch.setattr("nearkin._operations.rows._IDS_PER_GET", 1)
+    call, retypes = local._transport.call, ["float", "string"]
+
+    def retype_after_each_part(rpc):
+        response = call(rpc)
+        if rpc.method == "Get" and retypes:
+            shop.alter(retype={"a": retypes.pop(0)})
+        return response
+
+    monkeypatch.setattr(local._transport, "call", retype_after_each_part)
+    assert shop.get([1, 2]).metadata["a"].tolist() == [None, 2.0]
+    retypes.append("float")
+    with pytest.raises(nearkin.FailedPrecondition, match=r"float.*string.*again"):
+        shop.get([2, 3])

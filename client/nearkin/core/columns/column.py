@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin.core.columns import timestamps
+from nearkin.errors import FailedPrecondition
 
 #: "null" is the type of a column in which no cell has a value.
 ColumnType = Literal[
@@ -121,9 +122,11 @@ def nulls(size: int, type: ColumnType = "null") -> Column:
 
 
 def concatenate(parts: Sequence[Column]) -> Column:
+    """The cells of several columns in turn. One that has no values may be of any type."""
     if len(parts) == 1:
         return parts[0]
-    type = next((part.type for part in parts if part.type != "null"), parts[0].type)
+    types = {part.type for part in parts}
+    type = types.pop() if len(types) == 1 else _type_of_values(parts)
     parts = [part if part.type == type else nulls(part.size, type) for part in parts]
     values = np.concatenate([part.values for part in parts])
     if all(part.present is None for part in parts):
@@ -138,6 +141,18 @@ def join_columns(parts: Sequence[Mapping[str, Column]]) -> dict[str, Column]:
         name: concatenate([part.get(name) or nulls(part[ID].size) for part in parts])
         for name in names
     }
+
+
+def _type_of_values(parts: Sequence[Column]) -> ColumnType:
+    typed = [part for part in parts if part.type != "null"]
+    types = sorted({part.type for part in typed if part.has_value.any()})
+    # A large read takes several requests, and a write or `alter` can come between them.
+    if len(types) > 1:
+        raise FailedPrecondition(
+            f"a column had {' and '.join(types)} values, since its type changed during the call; "
+            "make the call again"
+        )
+    return types[0] if types else typed[0].type
 
 
 def _lengths(cells: Iterable[Sized]) -> NDArray[np.int64]:
