@@ -120,7 +120,10 @@ class Client:
         address: str | Sequence[str] = DEFAULT_ADDRESS,
         **options: Unpack[Options],
     ) -> None:
-        self._transport: Transport = Network(Endpoint.of(address, **options))
+        self._use(Network(Endpoint.of(address, **options)))
+
+    def _use(self, transport: Transport) -> None:
+        self._transport = transport
         self._known_classes: KnownClasses = {}
 
     create_collection = _returns_handle(_blocking(collections.create_collection))
@@ -170,6 +173,6 @@ def open(path: str | os.PathLike[str] | None = None, *, read_only: bool = False)
         raise FailedPrecondition(
             "nearkin.open needs the full nearkin package, not nearkin-client"
         ) from None
-    client = Client()
-    client._transport = InProcess(path, read_only)
+    client = Client.__new__(Client)  # Its `__init__` would make a network transport.
+    client._use(InProcess(path, read_only))
     return client

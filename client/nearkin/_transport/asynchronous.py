@@ -1,9 +1,10 @@
 """RPCs from an event loop: the retries, over a link of either protocol to each address."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
 
-from nearkin._transport.grpc_asynchronous import AsyncGrpcLink
 from nearkin._transport.http_asynchronous import AsyncHttpLink
 from nearkin._transport.http_messages import Target
 from nearkin._transport.retries import Attempts, Failover
@@ -11,7 +12,13 @@ from nearkin.core.endpoint import Endpoint, is_url
 from nearkin.core.rpc import Rpc
 from nearkin.errors import NearkinError
 
-Link = AsyncGrpcLink | AsyncHttpLink
+
+class Link(Protocol):
+    """A connection to one address, by gRPC or HTTP, for one event loop."""
+
+    async def call(self, rpc: Rpc, deadline: float) -> Any: ...
+
+    async def close(self) -> None: ...
 
 
 class AsyncNetwork:
@@ -20,7 +27,7 @@ class AsyncNetwork:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._failover = Failover(endpoint)
-        self._targets = {url: Target(endpoint, url) for url in filter(is_url, endpoint.addresses)}
+        self._makers = {address: _link_maker(endpoint, address) for address in endpoint.addresses}
         self._links: dict[asyncio.AbstractEventLoop, dict[str, Link]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,12 +52,15 @@ class AsyncNetwork:
     def _connect(self) -> dict[str, Link]:
         # In a forked child, a new gRPC link raises. That must come first, since freeing the
         # parent's channels there would hang.
-        links = {address: self._new_link(address) for address in self._endpoint.addresses}
+        links = {address: make() for address, make in self._makers.items()}
         self._links = {loop: own for loop, own in self._links.items() if not loop.is_closed()}
         self._links[asyncio.get_running_loop()] = links
         return links
 
-    def _new_link(self, address: str) -> Link:
-        if address in self._targets:
-            return AsyncHttpLink(self._targets[address])
-        return AsyncGrpcLink(self._endpoint, address)
+
+def _link_maker(endpoint: Endpoint, address: str) -> Callable[[], Link]:
+    if is_url(address):
+        return partial(AsyncHttpLink, Target(endpoint, address))
+    from nearkin._transport.grpc_asynchronous import AsyncGrpcLink  # grpcio is slow to import.
+
+    return partial(AsyncGrpcLink, endpoint, address)

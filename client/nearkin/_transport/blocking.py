@@ -7,15 +7,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from nearkin._transport import common
-from nearkin._transport.grpc_blocking import GrpcLink, under_way
 from nearkin._transport.http_blocking import HttpLink
-from nearkin._transport.retries import Attempts, Failover
+from nearkin._transport.retries import Attempts, Failover, under_way
 from nearkin.core.endpoint import Endpoint, is_url
 from nearkin.core.rpc import Rpc
 from nearkin.errors import NearkinError
 from nearkin.v1.collections_pb2 import ListCollectionsRequest
 
-Link = GrpcLink | HttpLink
+
+class Link(Protocol):
+    """A connection to one address, by gRPC or HTTP."""
+
+    def call(self, rpc: Rpc, deadline: float) -> Any: ...
+
+    def stream(self, rpc: Rpc) -> Iterator[bytes]: ...
+
+    def close(self) -> None: ...
 
 
 class Transport(Protocol):
@@ -35,10 +42,7 @@ class Network:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._failover = Failover(endpoint)
-        self._links: dict[str, Link] = {
-            address: (HttpLink if is_url(address) else GrpcLink)(endpoint, address)
-            for address in endpoint.addresses
-        }
+        self._links = {address: _new_link(endpoint, address) for address in endpoint.addresses}
         self._uses_grpc = not all(map(is_url, endpoint.addresses))
         self._closer = weakref.finalize(self, _close, self._failover, self._links.values())
 
@@ -67,6 +71,14 @@ class Network:
 
     def close(self) -> None:
         self._closer()
+
+
+def _new_link(endpoint: Endpoint, address: str) -> Link:
+    if is_url(address):
+        return HttpLink(endpoint, address)
+    from nearkin._transport.grpc_blocking import GrpcLink  # grpcio is slow to import.
+
+    return GrpcLink(endpoint, address)
 
 
 def _close(failover: Failover, links: Iterable[Link]) -> None:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from nearkin.core.rpc import SERVICE, Rpc
@@ -39,11 +38,11 @@ def status_error(error: Any) -> NearkinError:
     """The error for a failed RPC. grpcio tells what a proxy did to it only in the details."""
     code = error.code()
     details = error.details() or code.name
-    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+    if code.name == "DEADLINE_EXCEEDED":
         return timed_out()
-    if code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details:
+    if code.name == "INTERNAL" and "RST_STREAM" in details:
         return Unavailable(details)
-    if code == grpc.StatusCode.UNKNOWN and "status: 413" in details:
+    if code.name == "UNKNOWN" and "status: 413" in details:
         return too_large_for_proxy()
     return from_status(code.value[0], details)
 
@@ -54,7 +53,7 @@ def stream_error(error: Any) -> NearkinError:
     A fault in a call comes as that call's answer. So INTERNAL here means a broken stream: grpcio
     reports it, in place of the real status, if it was writing at the time.
     """
-    if error.code() == grpc.StatusCode.INTERNAL:
+    if error.code().name == "INTERNAL":
         return Unavailable(error.details())
     return status_error(error)
 

@@ -13,7 +13,7 @@ import grpc
 
 from nearkin._transport import common
 from nearkin._transport.common import Mailbox
-from nearkin._transport.retries import Attempts
+from nearkin._transport.retries import under_way
 from nearkin.core.endpoint import Endpoint
 from nearkin.core.rpc import Rpc, path
 from nearkin.errors import NearkinError, Unavailable
@@ -210,8 +210,6 @@ def _after_fork_in_child() -> None:
 
 
 _links = weakref.WeakSet[GrpcLink]()
-#: By thread, the call that it is making, from its first attempt to its last.
-under_way: dict[int, Attempts] = {}
 #: The threads that are in a unary call, and those that serve streams.
 _calling: set[int] = set()
 _helpers = weakref.WeakSet[threading.Thread]()

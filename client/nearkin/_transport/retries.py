@@ -60,3 +60,7 @@ class Attempts:
             if time.monotonic() + pause < self.deadline:
                 return pause
         raise Unavailable(f"the nearkin server at {failed} is unavailable: {error}") from None
+
+
+#: By thread, the blocking call that it is making with gRPC, from its first attempt to its last.
+under_way: dict[int, Attempts] = {}

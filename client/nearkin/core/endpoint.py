@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 from urllib.parse import urlsplit
 
-import grpc
-
 from nearkin.core.arguments import number
 from nearkin.core.rpc import Rpc
 from nearkin.errors import InvalidArgument
@@ -137,6 +135,8 @@ class Endpoint:
 
     def channel(self, api: Any, address: str) -> Any:
         """A channel from `grpc` or `grpc.aio`."""
+        from grpc import ssl_channel_credentials  # A client of HTTP never imports grpcio.
+
         options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS)
         # A key may travel to this machine in clear, and a proxy would be shown it.
         if not self.use_proxy or is_loopback(address.rpartition(":")[0]):
@@ -145,7 +145,7 @@ class Endpoint:
             options.append(("grpc.ssl_target_name_override", self.tls_name))
         if self.pems is None:
             return api.insecure_channel(address, options)
-        return api.secure_channel(address, grpc.ssl_channel_credentials(*self.pems), options)
+        return api.secure_channel(address, ssl_channel_credentials(*self.pems), options)
 
     def ssl_context(self) -> ssl.SSLContext:
         """For an https:// address."""
