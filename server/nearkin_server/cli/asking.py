@@ -1,90 +1,26 @@
-"""Putting the queries of a file or of the command line to a collection, and giving the answers."""
+"""Reading vectors and ids from the command line, and laying answers out as rows."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 import nearkin
-from nearkin.core.columns import ID, LABEL, Column, ColumnType, as_column
+from nearkin.core.columns import ID, Column, ColumnType
 from nearkin.core.limits import quoted
-from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
-from nearkin_server.cli.importing import as_given, in_file, schema_of
 from nearkin_server.cli.output import Output
-from nearkin_server.cli.tables import features, layout, writers
-from nearkin_server.cli.tables.convert import Converter
-from nearkin_server.cli.tables.formats.source import Source
-from nearkin_server.cli.tables.options import ReadOptions
-from nearkin_server.cli.tables.readers import open_table
-from nearkin_server.cli.tables.spellings import vectors
-from nearkin_server.cli.tables.survey import Survey
-from nearkin_server.cli.tables.table import Page, listed
+from nearkin_server.cli.tables.spellings import vector_syntax
 
 #: Columns or arrays of one length, by name.
 Answers = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class QueryFile:
-    """A file of queries and the options for reading it. It is asked a page at a time."""
-
-    path: Path
-    reading: ReadOptions
-    id: str | None
-    features: list[str] | None
-
-    def ask(
-        self,
-        out: Output,
-        info: nearkin.CollectionInfo,
-        answer: Callable[[NDArray[Any], Matrix], Answers],
-    ) -> Iterator[Answers]:
-        """`answer` takes what names each query, its id or its number from 1, and its vector."""
-        table = open_table(Source(self.path, self.reading, True, frozenset(info.columns)))
-        survey = Survey(table, table.pages(), self.reading)
-        scale, names = info.scale, list[str]()
-        if scale and scale.fields:
-            used = zip(scale.feature_names, scale.encodings, strict=True)
-            names = [name for name, encoding in used if encoding.is_used]
-        options = layout.ColumnOptions(self.id, features=self.features or names)
-        fields = [name for name in info.columns if name not in (ID, LABEL)]
-        columns = layout.for_queries(survey, options, info.feature_names, fields, info.dim)
-        columns = features.for_scale(columns, names, scale)
-        converter, schema = Converter(survey, columns, {}), schema_of(info)
-
-        def queries() -> Iterator[tuple[Page, Matrix]]:
-            if names:
-                return ((page, converter.table(page, names)) for page in survey.pages())
-            pairs: Any = ((page, converter.vectors(page)) for page in survey.pages())
-            if columns.is_upright:
-                pages, parts = zip(*pairs, strict=True)
-                pairs = [(pages[0].first(1), np.concatenate(parts).T)]
-            return ((page, Matrix(as_given(values, schema.settings))) for page, values in pairs)
-
-        for page, matrix in queries():  # so that no answer comes before an error
-            converter.cells(page)
-            try:
-                schema.queries(matrix, f"the features {listed(columns.features)}")
-            except InvalidArgument as error:
-                raise in_file(error, table, page) from None
-        first = 1
-        pages = out.track("Asking", queries(), lambda own: len(own[1].values), survey.rows)
-        for page, matrix in pages:
-            ids, numbers = converter.cells(page).get(ID), np.arange(len(matrix.values)) + first
-            yield answer(ids.values if ids else numbers, matrix)
-            first += len(numbers)
-
-
 def read_vector(text: str) -> list[float]:
     try:
-        [parts] = vectors.split(pa.array([text])).to_pylist()
-        return [float(number) for part in parts for number in part.split()]
+        return [float(number) for part in vector_syntax.split(text) for number in part.split()]
     except ValueError:
         raise InvalidArgument(f"{quoted(text)} is not a vector such as 1.5,2,3") from None
 
@@ -108,24 +44,10 @@ def flattened(queries: NDArray[Any] | None, hits: nearkin.Hits, is_boosted: bool
     return answers | {f"{name}_" if name in answers else name: a for name, a in columns.items()}
 
 
-def deliver(
-    out: Output, pages: Iterator[Answers], path: Path | None, types: dict[str, ColumnType]
-) -> None:
-    """Print the answers, or write them to a file; `types` has the columns that may have nulls."""
+def show(out: Output, pages: Iterator[Answers]) -> None:
     first = next(pages)
-    pages = chain([first], pages)
-    if path is None:
-        columns = (map(_cells, page.values()) for page in pages)
-        out.table(list(first), chain.from_iterable(zip(*own, strict=True) for own in columns))
-        return
-    types = {name: types.get(name) or as_column(cells, name).type for name, cells in first.items()}
-    schema = pa.schema((name, writers.arrow_type(type)) for name, type in types.items())
-    batches = (
-        [writers.arrow_cells(as_column(page[name], name), own, name) for name, own in types.items()]
-        for page in pages
-    )
-    writers.write(path, schema, (pa.record_batch(batch, schema=schema) for batch in batches))
-    out.result({"file": str(path)}, f"Wrote {path}.")
+    columns = (map(_cells, page.values()) for page in chain([first], pages))
+    out.table(list(first), chain.from_iterable(zip(*own, strict=True) for own in columns))
 
 
 def _cells(cells: Column | NDArray[Any]) -> list[Any]:

@@ -7,7 +7,9 @@ import typer
 
 from nearkin.errors import DataLoss, FailedPrecondition, InvalidArgument
 from nearkin.scale import Scale
+from nearkin_server.cli.asking import read_ids
 from nearkin_server.cli.session import CollectionArgument, CollectionOption, Session, Where
+from nearkin_server.cli.where import parse_where
 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
@@ -118,9 +120,6 @@ def delete(
     yes: Yes = False,
 ) -> None:
     """Remove the rows that have these ids and match the filter."""
-    from nearkin_server.cli.asking import read_ids
-    from nearkin_server.cli.where import parse_where
-
     handle, condition = session.collection(collection), parse_where(where)
     if not ids and condition is not None:
         _confirm(f"deleting {handle.count(condition):,} rows of {handle.name!r}", yes)

@@ -1,5 +1,6 @@
-"""The command's entry point. Commands import what they need as they run, so that help is quick."""
+"""The command's entry point."""
 
+import gc
 import sys
 import warnings
 from io import TextIOWrapper
@@ -9,11 +10,12 @@ import typer
 
 from nearkin.core.version import __version__
 from nearkin.errors import NearkinError
-from nearkin_server.cli import backups, cluster, collections, demo, files, queries, reports, serve
+from nearkin_server import without_pandas
+from nearkin_server.cli.commands import Commands
 from nearkin_server.cli.output import printable
-from nearkin_server.cli.session import connected
 
 app = typer.Typer(
+    cls=Commands,
     help="A nearest-neighbour service.",
     no_args_is_help=True,
     add_completion=False,
@@ -39,43 +41,18 @@ def _options(
     pass
 
 
-# Not plain NEARKIN_: Kubernetes sets NEARKIN_PORT itself.
-app.command(context_settings={"auto_envvar_prefix": "NEARKIN_SERVE"})(serve.serve)
-app.command()(demo.demo)
-for name, command in {
-    "import": files.import_file,
-    "export": files.export,
-    "list": collections.list_collections,
-    "info": collections.info,
-    "alter": collections.alter,
-    "rename": collections.rename,
-    "alias": collections.alias,
-    "delete": collections.delete,
-    "drop": collections.drop,
-    "optimize": collections.optimize,
-    "search": queries.search,
-    "recommend": queries.recommend,
-    "classify": queries.predictor("classify"),
-    "regress": queries.predictor("regress"),
-    "evaluate": reports.evaluate,
-    "learn": reports.learn,
-    "audit": reports.audit,
-    "backup": backups.backup,
-    "restore": backups.restore,
-}.items():
-    app.command(name)(connected(command))
-app.command()(backups.check)
-app.add_typer(cluster.app, name="cluster")
-
-
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
+    without_pandas.hide()
+    gc.freeze()  # Each collection would otherwise walk all that has been imported.
     try:
         app(prog_name="nearkin")
     except (NearkinError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.freeze()  # So would those that Python makes as it exits.
 
 
 if __name__ == "__main__":

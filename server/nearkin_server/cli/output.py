@@ -1,21 +1,23 @@
-"""Printing results as tables or JSON. Users' text is never taken for markup or terminal codes."""
+"""Printing results as tables or JSON. Users' text is never taken for markup or terminal codes.
+
+rich is slow to import, so it is loaded only once there is a table or a progress bar to draw.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 import orjson
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
-from rich.table import Table
 
 T = TypeVar("T")
+Advance = Callable[[int], None]
 
 # More rows are printed with tabs between their cells: laying them out would take too long.
 _TABLE_ROWS = 500
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
 
 
 def printable(text: str) -> str:
@@ -45,13 +47,10 @@ class Output:
 
     def __init__(self, json: bool) -> None:
         self.json = json
-        plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
-        self._out = Console(width=None if sys.stdout.isatty() else 10_000, **plain)
-        self._errors = Console(stderr=True, **plain)
 
     def say(self, line: str) -> None:
         """Tell a person something, beside the result."""
-        (self._errors if self.json else self._out).print(printable(line), soft_wrap=True)
+        print(printable(line), file=sys.stderr if self.json else sys.stdout, flush=True)
 
     def result(self, value: Mapping[str, Any], *lines: str) -> None:
         """Print a value as JSON, or else lines that tell of it."""
@@ -75,28 +74,13 @@ class Output:
             for row in chain([header], first, rows):
                 print(*map(_cell, row), sep="\t")
         else:
-            table = Table(
-                title=printable(title) or None, title_justify="left", min_width=len(title)
-            )
-            for name in header:
-                table.add_column(printable(name), overflow="fold")
-            for row in first:
-                table.add_row(*map(_cell, row))
-            self._out.print(table)
+            _draw_table(header, first, title)
 
-    @contextmanager
-    def working(self, what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    def working(self, what: str, total: int | None = None) -> AbstractContextManager[Advance]:
         """Show a progress bar on a terminal; the function that this gives moves it on."""
-        with Progress(
-            *Progress.get_default_columns(),
-            TimeElapsedColumn(),
-            console=self._errors,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self._errors.is_terminal,
-        ) as progress:
-            task = progress.add_task(what, total=total)
-            yield lambda done: progress.advance(task, done)
+        if not sys.stderr.isatty():
+            return nullcontext(lambda done: None)
+        return _progress_bar(what, total)
 
     def track(
         self, what: str, pages: Iterable[T], size: Callable[[T], int], total: int | None = None
@@ -105,3 +89,33 @@ class Output:
             for page in pages:
                 yield page
                 advance(size(page))
+
+
+def _draw_table(header: Sequence[str], rows: Iterable[Sequence[Any]], title: str) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(title=printable(title) or None, title_justify="left", min_width=len(title))
+    for name in header:
+        table.add_column(printable(name), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console(width=None if sys.stdout.isatty() else 10_000, **_PLAIN).print(table)
+
+
+@contextmanager
+def _progress_bar(what: str, total: int | None) -> Iterator[Advance]:
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
+    console = Console(stderr=True, **_PLAIN)
+    with Progress(
+        *Progress.get_default_columns(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        task = progress.add_task(what, total=total)
+        yield lambda done: progress.advance(task, done)

@@ -1,14 +1,20 @@
-"""Commands that search and predict."""
+"""Commands that search and predict. They load `query_files`, and so Arrow, only for a file."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import typer
 
+from nearkin.core.columns import Column, ColumnType, objects
 from nearkin.errors import InvalidArgument
+from nearkin_server.cli import asking
 from nearkin_server.cli.files import Force, InputFile, check_new
+from nearkin_server.cli.output import Output
 from nearkin_server.cli.session import CollectionOption, Session, Where
 from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.where import parse_boost, parse_where
 
 K = Annotated[int, typer.Option("--k", "-k", help="The number of neighbours.")]
 Voters = Annotated[int | None, typer.Option("--k", "-k", help="By default, what evaluate stored.")]
@@ -33,9 +39,20 @@ OutputFile = Annotated[Path | None, typer.Option("--output", "-o", help="Write t
 
 
 def _scope(where: str | None, recall: float | None, exact: bool) -> dict[str, Any]:
-    from nearkin_server.cli.where import parse_where
-
     return {"where": parse_where(where), "recall": recall, "exact": exact}
+
+
+def _deliver(
+    out: Output, pages: Iterator[asking.Answers], path: Path | None, types: dict[str, ColumnType]
+) -> None:
+    """Print the answers, or write them to a file; `types` has the columns that may have nulls."""
+    if path is None:
+        asking.show(out, pages)
+        return
+    from nearkin_server.cli.query_files import write_answers
+
+    write_answers(path, pages, types)
+    out.result({"file": str(path)}, f"Wrote {path}.")
 
 
 def search(
@@ -61,11 +78,6 @@ def search(
     force: Force = False,
 ) -> None:
     """Find the nearest rows to a file's rows, to vectors or to stored rows."""
-    import numpy as np
-
-    from nearkin_server.cli import asking
-    from nearkin_server.cli.where import parse_boost
-
     if sum(map(bool, (file, vector, like))) != 1:
         raise InvalidArgument("search needs one of a file, --vector and --like")
     check_new(output, force)
@@ -84,7 +96,9 @@ def search(
         return asking.flattened(names, handle.search(vectors, k, **options), bool(boost))
 
     if file:
-        pages = asking.QueryFile(file, reading, id, features).ask(session.out, info, answer)
+        from nearkin_server.cli.query_files import QueryFile
+
+        pages = QueryFile(file, reading, id, features).ask(session.out, info, answer)
     elif vector:
         pages = iter([answer(np.arange(len(vector)) + 1, list(map(asking.read_vector, vector)))])
     else:
@@ -94,7 +108,7 @@ def search(
         )
     own = ["query", "distance", *["score"] * bool(boost)]
     types = {f"{name}_" if name in own else name: type for name, type in info.columns.items()}
-    asking.deliver(session.out, pages, output, types)
+    _deliver(session.out, pages, output, types)
 
 
 def recommend(
@@ -116,9 +130,6 @@ def recommend(
     exact: Exact = False,
 ) -> None:
     """Find rows like some examples and unlike others."""
-    from nearkin_server.cli import asking
-    from nearkin_server.cli.where import parse_boost
-
     handle = session.collection(collection)
     own_type = handle.info().columns.get("id")
     type = session.db.collection(source).info().columns.get("id") if source else own_type
@@ -136,10 +147,10 @@ def recommend(
         per_group=per_group,
         **_scope(where, recall, exact),
     )
-    asking.deliver(session.out, iter([asking.flattened(None, hits, bool(boost))]), None, {})
+    asking.show(session.out, iter([asking.flattened(None, hits, bool(boost))]))
 
 
-def predictor(task: Literal["classify", "regress"]) -> Any:
+def _predictor(task: Literal["classify", "regress"]) -> Any:
     def predict(
         session: Session,
         reading: ReadOptions,
@@ -159,8 +170,7 @@ def predictor(task: Literal["classify", "regress"]) -> Any:
         output: OutputFile = None,
         force: Force = False,
     ) -> None:
-        from nearkin.core.columns import Column, objects
-        from nearkin_server.cli import asking
+        from nearkin_server.cli.query_files import QueryFile
 
         if task == "regress" and balanced is not None:
             raise InvalidArgument("--balanced is for classes, so only classify takes it")
@@ -182,11 +192,12 @@ def predictor(task: Literal["classify", "regress"]) -> Any:
                 answers["set"] = Column("list", objects(list(map(str, own)) for own in votes.sets))
             return answers
 
-        pages = asking.QueryFile(file, reading, id, features).ask(
-            session.out, handle.info(), answer
-        )
-        asking.deliver(session.out, pages, output, {})
+        pages = QueryFile(file, reading, id, features).ask(session.out, handle.info(), answer)
+        _deliver(session.out, pages, output, {})
 
     what = "label" if task == "classify" else "number"
     predict.__doc__ = f"Predict a {what} for each row of a file. Columns are matched by name."
     return predict
+
+
+classify, regress = _predictor("classify"), _predictor("regress")

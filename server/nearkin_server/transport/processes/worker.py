@@ -15,7 +15,7 @@ from typing import Any
 import uvloop
 
 from nearkin.core.threads import DaemonPool
-from nearkin_server import logs
+from nearkin_server import logs, without_pandas
 from nearkin_server.collection.engine import Engine
 from nearkin_server.memory import MemoryBudget
 from nearkin_server.service.methods import Method
@@ -76,6 +76,7 @@ def main() -> None:
     # The kernel ends it with the writer, even if it is stuck or stopped. If the writer has gone
     # before this line, the link is closed, and the worker ends without having taken a port.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    without_pandas.hide()
     number, link, shared = map(int, sys.argv[1:])
     for descriptor in (link, shared):
         os.set_inheritable(descriptor, False)

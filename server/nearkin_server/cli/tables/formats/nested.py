@@ -62,7 +62,28 @@ def unwrapped(array: Any) -> Any:
         is_single = not pc.not_equal(pc.list_value_length(array), 1).true_count
         if is_single and pa.types.is_floating(inner) and not array.null_count:
             return array.flatten()  # A model gives one text's embedding as a batch of one.
+    if pa.types.is_nested(type) and (coarser := _in_microseconds(type)) != type:
+        return array.cast(coarser, safe=False)
     return array
+
+
+def _in_microseconds(type: Any) -> Any:
+    """Nested values become Python's, whose times cannot hold nanoseconds. Nor can a field."""
+
+    def inner(field: Any) -> Any:
+        return field.with_type(_in_microseconds(field.type))
+
+    if getattr(type, "unit", None) == "ns":
+        if pa.types.is_timestamp(type):
+            return pa.timestamp("us", type.tz)
+        return pa.duration("us") if pa.types.is_duration(type) else pa.time64("us")
+    if pa.types.is_struct(type):
+        return pa.struct(map(inner, type))
+    if pa.types.is_map(type):
+        return pa.map_(inner(type.key_field), inner(type.item_field), type.keys_sorted)
+    if is_list(type) and (item := inner(type.value_field)) != type.value_field:
+        return pa.large_list(item)
+    return type
 
 
 def is_list(type: Any) -> bool:

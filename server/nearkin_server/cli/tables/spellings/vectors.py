@@ -7,24 +7,28 @@ from typing import Any
 import pyarrow.compute as pc
 
 from nearkin_server.cli.tables.spellings.numbers import PLAIN
+from nearkin_server.cli.tables.spellings.vector_syntax import (
+    BETWEEN,
+    BRACKETS,
+    CALL,
+    KEYWORDS,
+    SCALAR,
+    UNWRAPPING,
+)
 
-_SCALAR = r"n(?:p|umpy)\.[a-z]+\d*\("
-_CALL = r"(?:(?:np\.)?array|tensor)\("
-_KEYWORDS = r"(?:,\s*[a-z_]+=[^\[\]]*)?\)"
 # A gap or an ellipsis spoils a vector, but it is still meant as one, and must be named as such.
-_ITEM = rf"(?:{_SCALAR})?(?:{PLAIN['.']}|(?i:nan|[-+]?inf|[-+]?infinity|null|none)|\.\.\.)\)?"
-_BETWEEN = r"(?:\s*[,;|]\s*|\s+)"
+_ITEM = rf"(?:{SCALAR})?(?:{PLAIN['.']}|(?i:nan|[-+]?inf|[-+]?infinity|null|none)|\.\.\.)\)?"
 
 EMPTY = r"\[\s*\]|\{\s*\}"
 BRACKETED = (
-    rf"(?:{_CALL})?[\[{{(][\[{{\s]*{_ITEM}(?:{_BETWEEN}{_ITEM})*,?[\]}}\s]*[\]}})](?:{_KEYWORDS})?"
+    rf"(?:{CALL})?[\[{{(][\[{{\s]*{_ITEM}(?:{BETWEEN}{_ITEM})*,?[\]}}\s]*[\]}})](?:{KEYWORDS})?"
 )
-BARE = rf"{_ITEM}(?:{_BETWEEN}{_ITEM})+"
+BARE = rf"{_ITEM}(?:{BETWEEN}{_ITEM})+"
 #: What only a list of whole numbers lacks.
 NOT_WHOLE = r"\d\.|\.[\d.]|\d[eE]|(?i:nan|inf|null|none)"
 
 # Python's `re` can take long over a whole vector, and the start tells enough.
-_START = re.compile(rf"(?:{_CALL})?[\[{{(][\[{{\s]*{_ITEM}|{_ITEM}{_BETWEEN}{_ITEM}", re.ASCII)
+_START = re.compile(rf"(?:{CALL})?[\[{{(][\[{{\s]*{_ITEM}|{_ITEM}{BETWEEN}{_ITEM}", re.ASCII)
 
 
 def starts_like_one(text: str) -> bool:
@@ -34,9 +38,9 @@ def starts_like_one(text: str) -> bool:
 def split(texts: Any) -> Any:
     """Each cell as a list of the texts of its numbers."""
     if pc.match_substring(texts, "(").true_count:
-        texts = pc.replace_substring_regex(texts, rf"^{_CALL}|\]{_KEYWORDS}$", "")
-        texts = pc.replace_substring_regex(texts, rf"{_SCALAR}([^()]*)\)", r"\1")
-    texts = pc.ascii_rtrim(pc.ascii_trim(texts, "[]{}() \t\r\n"), ",")
+        for pattern, replacement in UNWRAPPING:
+            texts = pc.replace_substring_regex(texts, pattern, replacement)
+    texts = pc.ascii_rtrim(pc.ascii_trim(texts, BRACKETS), ",")
     # A plain separator is many times quicker than a pattern, and most files have just one.
     if not pc.match_substring(texts, ",").false_count:
         lists = pc.split_pattern(texts, ",")
@@ -45,4 +49,4 @@ def split(texts: Any) -> Any:
         )
     if not pc.match_substring_regex(texts, "[,;|]").true_count:
         return pc.ascii_split_whitespace(texts)
-    return pc.split_pattern_regex(texts, _BETWEEN)
+    return pc.split_pattern_regex(texts, BETWEEN)
