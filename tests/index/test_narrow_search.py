@@ -13,9 +13,8 @@ from nearkin.core.vectors import Matrix
 from nearkin_server import workers
 from nearkin_server.index import bits
 from nearkin_server.index.allowed import Allowed
-from nearkin_server.index.bits import flat_of
 from nearkin_server.index.exact import KdTree
-from nearkin_server.index.searcher import Goal
+from nearkin_server.index.searcher import Goal, flat_of
 from nearkin_server.index.top_k import nearest_of
 from nearkin_server.index.tuning.calibration import Calibrator
 from nearkin_server.index.tuning.choice import Choice, kinds_for

@@ -5,21 +5,21 @@ import pytest
 
 from nearkin import ResourceExhausted, col
 from nearkin_server.segment.filters import indexes
-from nearkin_server.segment.segment import Segment
+from nearkin_server.segment.matching import Matcher
 
 
 @pytest.fixture
 def work(monkeypatch):
     """The number of rows of each index that is built, and of each pass that is made."""
-    done, build, make_pass = [], indexes.ValueIndex.__init__, Segment._matches
+    done, build, make_pass = [], indexes.ValueIndex.__init__, Matcher._pass
     monkeypatch.setattr(
         indexes.ValueIndex,
         "__init__",
         lambda self, array: done.append(("index", len(array))) or build(self, array),
     )
     monkeypatch.setattr(
-        Segment,
-        "_matches",
+        Matcher,
+        "_pass",
         lambda self, *rest: done.append(("pass", self.data.size)) or make_pass(self, *rest),
     )
     return done

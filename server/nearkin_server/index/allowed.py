@@ -22,3 +22,14 @@ class Allowed:
     @cached_property
     def rows(self) -> Ints:
         return np.arange(self.count) if self.mask is None else np.flatnonzero(self.mask)
+
+    def allows(self, rows: Ints) -> Mask:
+        """Which of these rows are allowed. What it says of -1 means nothing."""
+        return np.ones(rows.shape, bool) if self.mask is None else self.mask.take(rows)
+
+    def counted(self, up_to: float = np.inf) -> "Allowed":
+        """The same rows, with a `count` that is exact or else known to reach `up_to`.
+
+        It is this object, unless that only estimates its count; see `segment.matching`.
+        """
+        return self

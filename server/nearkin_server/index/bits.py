@@ -17,7 +17,7 @@ from nearkin_server.index.ivf import InvertedFile, training_sample
 from nearkin_server.index.kinds import FaissIndex
 from nearkin_server.index.top_k import Found, smallest
 from nearkin_server.space.metrics import Kernel
-from nearkin_server.space.vector_types import BITS, Codec
+from nearkin_server.space.vector_types import Codec
 from nearkin_server.space.vectors import Queries, Vectors
 
 _RESULTS_AT_ONCE = 1 << 20
@@ -26,11 +26,6 @@ _COUNTED_BITS = 512
 # What it costs to ask a mask about one row, for each query; and to copy one row, for all of them.
 _ASKING_SECONDS = 2.2e-9
 _COPYING_SECONDS = 6e-9
-
-
-def flat_of(vectors: Vectors, keep_copy: bool = True) -> Flat:
-    """The exact search that suits these rows."""
-    return BitFlat(vectors) if vectors.type is BITS else Flat(vectors, keep_copy)
 
 
 class BitFlat(Flat):
@@ -47,6 +42,7 @@ class BitFlat(Flat):
         return scanning + min(self._mask_seconds(queries, allowed))
 
     def nearest(self, queries: Queries, k: int, allowed: Allowed) -> Found:
+        allowed = allowed.counted()
         parts = workers.in_chunks(
             lambda chunk: self._nearest(queries.values[chunk], k, allowed),
             queries.size,

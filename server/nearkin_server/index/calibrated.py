@@ -155,13 +155,13 @@ class CalibratedIndex:
         self, queries: Queries, k: int, allowed: Allowed, effort: Effort, trusted: int | None
     ) -> Found:
         copies = None if self.originals is None else self._copies(allowed)
-        mask, outliers = copies.mask if copies else allowed.mask, self.outliers
+        outliers = self.outliers
         positions = self.index.search(self.transform.queries(queries), effort.depth, effort.width)
         rows = positions if self.rows is None else self.rows.take(positions)
         if len(outliers):
             rows = np.concatenate([outliers[None].repeat(len(rows), axis=0), rows], axis=1)
-        if mask is not None:
-            passes = mask.take(rows) & (rows >= 0)
+        if allowed.share < 1:
+            passes = (copies or allowed).allows(rows) & (rows >= 0)
             if trusted is not None:
                 first = passes[:, len(outliers) : len(outliers) + trusted]
                 passes &= first.sum(axis=1, keepdims=True) >= k

@@ -51,18 +51,20 @@ class Copies:
     """The allowed rows of each group. Each delete and each filter makes one anew."""
 
     def __init__(self, groups: CopyGroups, allowed: Allowed) -> None:
-        members = groups.members
+        allowed = allowed.counted()
+        members, mask = groups.members, allowed.mask
         if len(members) > _FEW_COPIES:
             workers.leave_event_loop()
         self._numbers = groups.numbers
-        self._members = members if allowed.mask is None else members[allowed.mask[members]]
+        self._members = members[allowed.allows(members)]
         self._sizes = np.bincount(self._numbers[self._members], minlength=len(groups.originals) + 1)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        #: The originals that stand for an allowed row; None if all do.
-        self.mask: Mask | None = None
-        if allowed.mask is not None:
-            self.mask = allowed.mask.copy()
-            self.mask[groups.originals] = self._sizes[1:] > 0
+        #: The originals that stand for an allowed row.
+        self._mask = np.ones(allowed.count, bool) if mask is None else mask.copy()
+        self._mask[groups.originals] = self._sizes[1:] > 0
+
+    def allows(self, rows: Ints) -> Mask:
+        return self._mask.take(rows)
 
     def expand(self, found: Found) -> Found:
         """Give each original's place to its allowed copies, up to the same k."""

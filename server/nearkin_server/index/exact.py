@@ -123,6 +123,8 @@ class Exact(ABC):
         return found, np.flatnonzero(~(floor > kth + self._error * slack))
 
     def _scan(self, queries: Queries, k: int, allowed: Allowed) -> Found:
+        allowed = allowed.counted()
+
         def scan(chunk: slice) -> Found:
             table = self.vectors.table(queries.take(chunk), allowed.rows)
             rows = allowed.rows[None] if len(table) == 1 else np.tile(allowed.rows, (len(table), 1))
@@ -149,6 +151,14 @@ class Flat(Exact):
         self.least_pair_seconds = 1.3e-9 + vectors.dim * (
             2e-10 if self._kernel_name == "l1" else 2.5e-11
         )
+        #: What reading one row costs, however many queries there are.
+        self._row_seconds = vectors.scale_seconds + vectors.dim * (
+            0.1e-9 if self._kernel_name == "l1" else 0.6e-9
+        )
+
+    def least_seconds(self, allowed: Allowed) -> float:
+        """No query costs less. It is quicker to work out than `seconds`."""
+        return allowed.count * self.least_pair_seconds
 
     @cached_property
     def transform(self) -> IndexTransform:
@@ -176,33 +186,47 @@ class Flat(Exact):
         return block, np.square(transform.row_lengths(rows, block)).astype(np.float32)
 
     def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
-        reading = self.vectors.dim * (0.1e-9 if self._kernel_name == "l1" else 0.6e-9)
-        reading += self.vectors.scale_seconds
-        return allowed.count * (reading + queries * self.least_pair_seconds)
+        return allowed.count * (self._row_seconds + queries * self.least_pair_seconds)
 
     def _propose(self, queries: Queries, fetch_k: int, allowed: Allowed) -> tuple[Ints, Doubles]:
-        mapped, whole = self.transform.queries(queries), self._whole
+        mapped = self.transform.queries(queries)
+        scores, rows = self._best(mapped, fetch_k, allowed)
+        return rows, self._floor(scores[:, -1].astype(FLOAT64), mapped, queries)
+
+    def _best(self, mapped: Singles, fetch_k: int, allowed: Allowed) -> tuple[Singles, Ints]:
+        """The least scores of each transformed query, in order, and their rows."""
+        whole, allowed = self._whole, allowed.counted()
         if whole and allowed.share == 1 and mapped.size <= _DIRECT_NUMBERS:
-            scores, rows = self._direct(mapped, whole[0], fetch_k)
-        elif whole and allowed.share == 1:
-            scores, rows = self._kernel(mapped, *whole, fetch_k)
-        elif whole and allowed.share > 0.8 and self._is_in_faiss:
+            return self._direct(mapped, whole[0], fetch_k)
+        if whole and allowed.share == 1:
+            return self._kernel(mapped, *whole, fetch_k)
+        if whole and allowed.share > 0.8 and self._is_in_faiss:
             assert allowed.mask is not None
             terms = np.where(allowed.mask, whole[1], np.float32(np.inf))
-            scores, rows = self._kernel(mapped, whole[0], terms, fetch_k)
-        else:
-            best = faiss.ResultHeap(queries.size, fetch_k)
-            # For a few queries, reading is most of the work, so the blocks stay in the cache.
-            numbers = min(_NUMBERS_PER_QUERY * (queries.size + 8), _NUMBERS_PER_BLOCK)
-            step = max(numbers // self.vectors.dim, fetch_k)
-            for start in range(0, allowed.count, step):
-                some = allowed.rows[start : start + step]
-                block = (whole[0][some], whole[1][some]) if whole else self._block(some)
-                scores, places = self._kernel(mapped, *block, min(fetch_k, len(some)))
-                best.add_result(scores, some[places])
-            best.finalize()
-            scores, rows = best.D, best.I
-        return rows, self._floor(scores[:, -1].astype(FLOAT64), mapped, queries)
+            return self._kernel(mapped, whole[0], terms, fetch_k)
+        best = faiss.ResultHeap(len(mapped), fetch_k)
+        self._offer(best, mapped, np.arange(len(mapped)), allowed.rows)
+        best.finalize()
+        return best.D, best.I
+
+    def _offer(self, best: Any, mapped: Singles, chosen: Ints, rows: Ints) -> None:
+        """Score some rows for the chosen queries, and add them to those queries' heaps."""
+        whole, queries = self._whole, mapped.take(chosen, axis=0)
+        # For a few queries, reading is most of the work, so the blocks stay in the cache.
+        numbers = min(_NUMBERS_PER_QUERY * (len(chosen) + 8), _NUMBERS_PER_BLOCK)
+        step = max(numbers // self.vectors.dim, best.k)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            if whole:
+                block, terms = whole[0].take(some, axis=0), whole[1].take(some)
+            else:
+                block, terms = self._block(some)
+            fetch_k = min(best.k, len(some))
+            if queries.size <= _DIRECT_NUMBERS:
+                scores, places = self._direct(queries, block, fetch_k)
+            else:
+                scores, places = self._kernel(queries, block, terms, fetch_k)
+            best.add_result_subset(chosen, scores, some[places])
 
     def _direct(self, queries: Singles, block: Singles, fetch_k: int) -> tuple[Singles, Ints]:
         """As `_kernel`, row by row. For a few short queries that beats a product of matrices."""
@@ -293,7 +317,7 @@ class KdTree(Exact):
         points = self._map(queries.values, queries.lengths)
         distances, rows = self._tree.query(points, fetch_k, p=_TREE_NORMS[metric.kernel])
         rows = np.ascontiguousarray(rows, np.int64)
-        if allowed.mask is not None:
-            rows[~allowed.mask[rows]] = -1
+        if allowed.share < 1:
+            rows[~allowed.allows(rows)] = -1
         floor: Doubles = np.ldexp(distances[:, -1] * (1 - 1e-9) - 1e-150, -self._exponent)
         return rows, metric.from_kernel(floor, _DIRECTION_ERROR)

@@ -10,10 +10,11 @@ import numpy as np
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.index.allowed import Allowed
-from nearkin_server.index.bits import flat_of
+from nearkin_server.index.bits import BitFlat
 from nearkin_server.index.calibrated import CalibratedIndex, Effort
 from nearkin_server.index.exact import Exact, Flat, KdTree
 from nearkin_server.index.kinds import EFFORT_GRID
+from nearkin_server.index.longest_first import LEAST_BANDED_ROWS, LongestFirst
 from nearkin_server.index.top_k import Found
 from nearkin_server.index.tuning.experience import Experience
 from nearkin_server.index.tuning.plans import Demand, EffortPlan, make_plan
@@ -25,6 +26,7 @@ from nearkin_server.index.tuning.router import (
     Router,
     Searched,
 )
+from nearkin_server.space.vector_types import BITS
 from nearkin_server.space.vectors import Queries, Vectors
 from nearkin_server.widening import WIDENING, widen
 
@@ -46,6 +48,15 @@ class Goal(NamedTuple):
     call: QuerySource = "search"
     #: How many of the k rows the caller expects to drop, as `similar` drops the row itself.
     dropped: int = 0
+
+
+def flat_of(vectors: Vectors, keep_copy: bool = True) -> Flat:
+    """The exact search that suits these rows."""
+    if vectors.type is BITS:
+        return BitFlat(vectors)
+    if vectors.metric.kernel == "ip" and vectors.size >= LEAST_BANDED_ROWS:
+        return LongestFirst(vectors, keep_copy)
+    return Flat(vectors, keep_copy)
 
 
 class Searcher:
@@ -307,7 +318,7 @@ class Searcher:
 
     def _pays(self, seconds: float, count: int, k: int, allowed: Allowed) -> bool:
         """Whether spending this long on each of some queries beats exact search."""
-        if seconds < allowed.count * self._flat.least_pair_seconds:
+        if seconds < self._flat.least_seconds(allowed):
             return True
         return count * seconds < self._exact(count, k, allowed).seconds(count, k, allowed)
 

@@ -13,12 +13,13 @@ from nearkin.core.vectors import Floats
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import StoredColumn, scrambled
-from nearkin_server.segment.system_columns import CREATED_SEQ, SEQ
+from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY, SEQ
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.files import File
 
 MASKS_KEPT = 32
 _HASH_BLOCK = 4096
+_SAMPLE_ROWS = 512
 
 
 class IdIndex(NamedTuple):
@@ -53,6 +54,18 @@ class SegmentData:
     def matches(self) -> Callable[[Hashable], Slot]:
         """The rows, live or not, that recent filters match. Deletes leave these as they are."""
         return slots(MASKS_KEPT)
+
+    @cached_property
+    def sample(self) -> Ints:
+        """Some distinct rows, in order, by which the share that a filter matches is estimated."""
+        count = min(_SAMPLE_ROWS, self.size)
+        return np.sort(np.random.default_rng(0).choice(self.size, count, replace=False))
+
+    def column(self, name: str) -> StoredColumn:
+        """One of its own columns. Under any other name it has only nulls."""
+        if name == SAMPLE_KEY:
+            return self.sample_keys
+        return self.keys.get(name) or StoredColumn.of(pa.nulls(self.size))
 
     def find(self, ids: Column) -> Ints:
         """The last row of each id, live or not, or -1. No earlier one can be live."""

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from nearkin.core.columns import ID, Column, ColumnType, nulls
 from nearkin_server import workers
-from nearkin_server.arrays import Ints, Mask
+from nearkin_server.arrays import Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import StoredColumn, sorted_distinct
-from nearkin_server.segment.data import MASKS_KEPT, SegmentData
+from nearkin_server.segment.data import SegmentData
 from nearkin_server.segment.filters import Condition
-from nearkin_server.segment.filters.indexes import indexed_rows
-from nearkin_server.segment.live import ListedRows, LiveRows
+from nearkin_server.segment.live import LiveRows
+from nearkin_server.segment.matching import KeptRows, Matcher
 from nearkin_server.segment.system_columns import (
     SAMPLE_KEY,
     TEXT_BYTES,
@@ -50,8 +49,6 @@ class Segment:
     searcher: Searcher
     indexing: Indexing | None = None
     _distinct: dict[str, Any] = field(default_factory=dict, init=False)
-    #: What `allowed` has lately given.
-    _kept: dict[Hashable, Allowed] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -76,14 +73,7 @@ class Segment:
         return tuple(map(weakref.ref, (self.searcher, *bases)))
 
     def column(self, name: str) -> StoredColumn:
-        cells = self.columns.get(name) or self.data.keys.get(name)
-        if cells:
-            return cells
-        return (
-            self.data.sample_keys
-            if name == SAMPLE_KEY
-            else StoredColumn.of(pa.nulls(self.data.size))
-        )
+        return self.columns.get(name) or self.data.column(name)
 
     def column_reader(self, name: str, types: Mapping[str, ColumnType]) -> Callable[[Ints], Column]:
         """The function that reads some rows of a column."""
@@ -106,51 +96,23 @@ class Segment:
         """The live row of each id, or -1."""
         return self.live.only_live(self.data.find(ids))
 
-    def allowed(self, condition: Condition | None, having: str | None) -> Allowed:
-        """The live rows that meet a condition and have a value in a column."""
+    def allowed(
+        self, condition: Condition | None, having: str | None, may_estimate: bool = False
+    ) -> Allowed:
+        """The live rows that meet a condition and have a value in a column.
+
+        A caller that `may_estimate` their number asks `Allowed.counted` where it must know it.
+        """
         if having is not None and self.column(having).is_full:
             having = None
         if condition is None and having is None:
             return self.live
-        key = condition and condition.key, having
-        if (allowed := self._kept.get(key)) is None:
-            allowed = self._find_allowed(condition, having)
-            # A few rows are found again at little cost, and would push the dear masks out.
-            if allowed.count > _SMALL_ROWS or not isinstance(allowed, ListedRows):
-                if len(self._kept) >= MASKS_KEPT:
-                    self._kept.clear()
-                self._kept[key] = allowed
-        return allowed
+        # Without an index, a search reads every allowed row.
+        return self._kept_rows.find(condition, having, may_estimate and self.indexing is not None)
 
-    def _find_allowed(self, condition: Condition | None, having: str | None) -> Allowed:
-        size = self.data.size
-        rows = indexed_rows(condition, self.column, size) if condition else None
-        if rows is None:
-            mask, live = self._matches(condition, having), self.live.mask
-            return Allowed(size, mask if live is None else mask & live)
-        if len(rows) and (live := self.live.mask) is not None:
-            rows = rows[live.take(rows)]
-        if len(rows) and having is not None:
-            rows = rows[self.column(having).take(rows).has_value]
-        return ListedRows(size, rows)
-
-    def _matches(self, condition: Condition | None, having: str | None) -> Mask:
-        """As `allowed`, with deleted rows. Only a change to a column that it reads undoes it."""
-        names = (*(condition.fields if condition else ()), having or "")
-        # A weak reference equals only those to the same version of a column.
-        versions = tuple(weakref.ref(own) if own else None for own in map(self.columns.get, names))
-        slot = self.data.matches((condition and condition.key, having, versions))
-        if slot.value is None:
-            if not self.is_small:
-                workers.leave_event_loop()
-            mask = np.ones(self.data.size, bool)
-            if condition:
-                mask &= np.asarray(condition.evaluate(self.column).fill_null(False))
-            if having is not None:
-                mask &= np.asarray(self.column(having).map(lambda layer: layer.array.is_valid()))
-            slot.value = mask
-        matches: Mask = slot.value
-        return matches
+    @cached_property
+    def _kept_rows(self) -> KeptRows:
+        return KeptRows(Matcher(self.data, self.columns, self.live, self.is_small))
 
     def in_order(self, order: str, allowed: Allowed) -> tuple[Ints, Ints]:
         """The sorted values of a column in the allowed rows, and those rows."""

@@ -151,8 +151,9 @@ class SegmentSearch:
                 plans.add("exact")
                 found = _no_farther_than(segment, allowed, queries, parts[0].distances[0, -1])
             else:
-                own_k = min(k, allowed.count)
-                found = segment.searcher.nearest(queries, own_k, allowed, goal, plans)
+                counted = allowed.counted(up_to=k)
+                own_k = min(k, counted.count)
+                found = segment.searcher.nearest(queries, own_k, counted, goal, plans)
             if found is not None:
                 numbers.append(number)
                 parts.append(found)

@@ -74,7 +74,7 @@ class Snapshot:
         if columns.value is None:
             stored = [name for name in names if name != DISTANCE]
             columns.value = ColumnReader(schema, self.segments, stored)
-        parts = self.segments, self._allowed(params), goal, columns.value
+        parts = self.segments, self._allowed(params, params.boost is None), goal, columns.value
         if params.boost is None:
             return SegmentSearch(*parts).nearest
         boost = None if self.is_empty else compile_boost(params.boost, schema)
@@ -165,14 +165,14 @@ class Snapshot:
             values[places.segments == number] = self.segments[number].data.vectors[rows]
         return values
 
-    def _allowed(self, params: SearchParams) -> list[Allowed]:
+    def _allowed(self, params: SearchParams, may_estimate: bool = False) -> list[Allowed]:
         where, having = params.where, params.having
         # Without rows nothing matches, though the filter's fields may be unknown as yet. If
         # another shard has rows, that one refuses a wrong filter.
         if where is None or self.is_empty:
             return [segment.allowed(None, having) for segment in self.segments]
         condition = compile_filter(where, self.state.schema)
-        return [segment.allowed(condition, having) for segment in self.segments]
+        return [segment.allowed(condition, having, may_estimate) for segment in self.segments]
 
 
 def classes_of(parts: Sequence[Any]) -> Classes:

@@ -12,7 +12,6 @@ from nearkin.core.vectors import Floats, lengths
 from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.allowed import Allowed
-from nearkin_server.index.bits import flat_of
 from nearkin_server.index.calibrated import (
     KEPT_RANKS,
     TIMED_K,
@@ -23,6 +22,7 @@ from nearkin_server.index.calibrated import (
 )
 from nearkin_server.index.copies import find_originals
 from nearkin_server.index.kinds import EFFORT_GRID, Index
+from nearkin_server.index.searcher import flat_of
 from nearkin_server.index.tuning.plans import efficient_efforts, misses
 from nearkin_server.lazy import cached_property
 from nearkin_server.space.vectors import Queries, Vectors

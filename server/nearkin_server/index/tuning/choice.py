@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from nearkin.core.schema import MetricName, Settings
 from nearkin.core.vectors import Floats, default_dtype
 from nearkin.errors import InvalidArgument
-from nearkin_server.index.bits import BitHnsw, BitIvf, flat_of
+from nearkin_server.index.bits import BitHnsw, BitIvf
 from nearkin_server.index.calibrated import CalibratedIndex
 from nearkin_server.index.exact import KdTree
 from nearkin_server.index.graphs import Hnsw, Pipnn, Symphony
 from nearkin_server.index.ivf import Ivf
 from nearkin_server.index.kinds import Index
-from nearkin_server.index.searcher import USUAL_K, Searcher
+from nearkin_server.index.searcher import USUAL_K, Searcher, flat_of
 from nearkin_server.index.tuning.calibration import LEAST_ROWS, Calibrator, usual_effort
 from nearkin_server.space.metrics import METRICS
 from nearkin_server.space.vectors import Vectors

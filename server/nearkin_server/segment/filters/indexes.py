@@ -35,8 +35,6 @@ _FEW_ROWS = 4096
 # An index of a larger layer costs some dozens of passes, which a filter or two would not repay.
 _PASSES_BEFORE_INDEXING = 2
 _PASSES_AFTER_REFUSAL = 100
-# A filter that finds more than this share of the rows is quicker as a pass over them.
-_SELECTIVE = 1 / 8
 # So few rows are checked sooner than the other tests of a filter are looked up.
 _ENOUGH = 128
 
@@ -52,10 +50,10 @@ class Lookup(NamedTuple):
     is_exact: bool = True
 
 
-def indexed_rows(condition: Condition, columns: Columns, size: int) -> Ints | None:
-    """The rows that match, live or not, in order. None if a pass must find them."""
+def indexed_rows(condition: Condition, columns: Columns, most: float) -> Ints | None:
+    """The rows that match, live or not, in order. None unless indexes narrow them to `most`."""
     lookup = _look_up(condition, columns)
-    if lookup is None or lookup.most > max(_SELECTIVE * size, _FEW_ROWS):
+    if lookup is None or lookup.most > most:
         return None
     if lookup.most > _FEW_ROWS * (16 if lookup.is_exact else 1):
         workers.leave_event_loop()
