@@ -1,6 +1,8 @@
 """Turning rows into points: standardising, encoding a table, and a learned map."""
 
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ from nearkin.errors import InvalidArgument
 
 # Rows are mapped a block of this many numbers at a time, so that float64 copies stay small.
 _BLOCK = 1 << 18
+# ISO 8601 also allows a date without its dashes, but such text is more often a code.
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class LearnedMap:
@@ -105,13 +109,15 @@ class Scale:
     def fit(cls, vectors: Any) -> "Scale":
         """The mean and standard deviation of each column. A constant column gets deviation 1.
 
-        It takes a matrix, or a table as it is: with gaps, text, booleans and dates.
+        It takes a matrix, or a table as it is: with gaps, text, booleans and dates. A column of
+        text that holds only ISO 8601 dates, as ``pandas.read_csv`` leaves them, counts as dates.
         """
-        return cls.fit_pages([vectors])
+        matrix = as_matrix(vectors, "vectors")
+        return cls.fit_pages([matrix._replace(cells=tuple(map(_with_dates_read, matrix.cells)))])
 
     @classmethod
     def fit_pages(cls, pages: Iterable[Any], feature_names: Sequence[str] = ()) -> "Scale":
-        """As ``fit``, for data that comes a few rows at a time."""
+        """As ``fit``, for data that comes a few rows at a time. Here text is always text."""
         moments, surveys, rows = _Moments(), list[ColumnSurvey](), 0
         for page in pages:
             values, names, cells = matrix = as_matrix(page, "vectors")
@@ -224,6 +230,13 @@ class Scale:
             self.encodings,
             map,
         )
+
+
+def _with_dates_read(column: Column) -> Column:
+    if column.type == "string" and all(map(_ISO_DATE.match, column.filled)):
+        with suppress(InvalidArgument):
+            return cast_column(column, "timestamp", "a column")
+    return column
 
 
 class _Moments:

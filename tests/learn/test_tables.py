@@ -158,3 +158,13 @@ def test_a_record_is_sent_as_json(server, rng):
         hits = shop.search(record | {"joined": datetime(2026, 3, 4, tzinfo=UTC)})
         assert list(map(int, found)) == hits.ids[0].tolist()
         db.drop_collection(shop.name)
+
+
+def test_dates_that_are_still_text_are_fitted_as_dates(rng):
+    table = customers(rng, 200)
+    as_read = table.assign(joined=table.joined.dt.strftime("%Y-%m-%d"))
+    assert Scale.fit(as_read) == Scale.fit(table)
+    assert np.array_equal(Scale.fit(as_read).transform(as_read), Scale.fit(table).transform(table))
+    for odd in ("2026-13-45", "20260304"):
+        as_read.loc[7, "joined"] = odd
+        assert Scale.fit(as_read).fields["joined"] == "string"
