@@ -33,7 +33,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: nearkin
-          image: nearkin:0.1.0
+          image: nearkin:0.2.0
           env:
             - name: NEARKIN_SERVE_API_KEY
               valueFrom:
