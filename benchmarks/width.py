@@ -1,7 +1,8 @@
 """Every operation through every interface, beside a baseline in plain NumPy, Faiss or SQLite.
 
-The cases between them cover both sizes, both kinds of id, every metric but hamming, 8 and 1,536
-dimensions, and 10 and 100,000 classes. Times are medians, in milliseconds.
+The cases between them cover both sizes, both kinds of id, every metric, narrow vectors, workers,
+8 to 1,536 dimensions, and 10 and 100,000 classes. Each lone call has a query of its own. Times are
+medians, in milliseconds.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
-from itertools import count, cycle
+from itertools import count, cycle, permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Case(NamedTuple):
     metric: str
     text_ids: bool
     classes: int
+    dtype: str | None = None
+    workers: int = 1
 
 
 CASES = {
@@ -46,12 +49,18 @@ CASES = {
     "large": Case(1_000_000, 8, "cosine", True, 100_000),
     "large-dot": Case(1_000_000, 8, "dot", False, 10),
     "wide": Case(100_000, 1536, "l2", False, 100_000),
+    "narrow": Case(150_000, 96, "cosine", True, 10, "float16", workers=2),
+    "bits": Case(150_000, 192, "hamming", False, 10),
 }
+# The wire adds nothing to see to a call this long, so only one client makes it.
+LONG_SECONDS = 1
 
 
 class Data:
     def __init__(self, case):
-        vectors, _ = clustered(case.rows + 1000, case.dim, min(case.dim, 48))
+        vectors, clusters = clustered(case.rows + 1000, case.dim, min(case.dim, 48))
+        if case.metric == "hamming":
+            vectors = np.packbits(vectors > 0, axis=1)
         self.rows, self.queries = vectors[1000:], vectors[:1000]
         numbers = np.arange(case.rows)
         self.ids = np.char.add("item-", numbers.astype(str)) if case.text_ids else numbers
@@ -59,6 +68,7 @@ class Data:
         self.prices = numbers % 100
         self.tenants = np.random.default_rng(2).integers(case.rows // 50, size=case.rows)
         self.added = np.datetime_as_string(np.datetime64("2026") + numbers.astype("m8[s]"))
+        self.kinds = clusters[1000:] % 10
         self.some = np.random.default_rng(1).permutation(case.rows)[:1000]
 
 
@@ -74,61 +84,93 @@ class Plain:
         return RESPONSES[rpc.method].FromString(reply)
 
 
-def operations(shop, data):
-    one, many, ids, cheap = data.queries[0], data.queries, data.ids[data.some], col("price") < 10
-    rows, labels = data.rows[data.some], data.labels[data.some]
+def reads(shop, data):
+    many, ids, cheap = data.queries, data.ids[data.some], col("price") < 10
+    one, own_id = cycle(many).__next__, cycle(ids[:, None]).__next__
     tenants, serial = cycle(data.tenants.tolist()), count()
-    frame = pd.DataFrame({"price": data.prices[data.some], "tenant": data.tenants[data.some]})
-    likes, cursor = ids.reshape(100, 10).tolist(), shop.search(one).cursor
+    likes, cursor = ids.reshape(100, 10).tolist(), shop.search(many[0]).cursor
+    some_likes = cycle(ids.reshape(50, 20)).__next__
 
     def of_a_tenant():
         return col("tenant") == next(tenants)
 
-    def new_and_wide():
+    def new_and_broad():
         return (col("price") < 50) & (col("tenant") != -1 - next(serial))
 
-    def retype():
-        return [shop.alter(retype={"added": type}) for type in ("timestamp", "string")]
+    def new_on_text():
+        return col("added").contains(f":{next(serial) % 60:02}") | (col("price") == -next(serial))
+
+    def new_boost():
+        return 1e-4 * (1 + next(serial) * 1e-6) * col("price")
 
     return {
-        "get 1": lambda: shop.get(ids[:1]),
+        "get 1": lambda: shop.get(own_id()),
         "get 1,000": lambda: shop.get(ids),
         "count, filtered": lambda: shop.count(cheap),
+        "count, new broad filter": lambda: shop.count(new_and_broad()),
+        "info": shop.info,
         "scan all": lambda: sum(map(len, shop.scan())),
-        "search 1": lambda: shop.search(one).ids,
+        "search 1": lambda: shop.search(one()).ids,
         "search 1,000": lambda: shop.search(many).ids,
-        "search 1, exact": lambda: shop.search(one, exact=True).ids,
-        "search 1, filtered": lambda: shop.search(one, where=cheap).ids,
+        "search 1, exact": lambda: shop.search(one(), exact=True).ids,
+        "search 1, filtered": lambda: shop.search(one(), where=cheap).ids,
         "search 1,000, filtered": lambda: shop.search(many, where=cheap).ids,
-        "search 1, new tenant": lambda: shop.search(one, where=of_a_tenant()).ids,
-        "search 1, new wide filter": lambda: shop.search(one, where=new_and_wide()).ids,
+        "search 1, new tenant": lambda: shop.search(one(), where=of_a_tenant()).ids,
+        "search 1, new broad filter": lambda: shop.search(one(), where=new_and_broad()).ids,
+        "search 1, new text filter": lambda: shop.search(one(), where=new_on_text()).ids,
         "search 100, a tenant each": lambda: (
             shop.search(many[:100], where=[of_a_tenant() for _ in range(100)]).counts
         ),
-        "search 1, boosted": lambda: shop.search(one, boost=1e-4 * col("price")).ids,
-        "search 1, page 2": lambda: shop.search(one, after=cursor).ids,
-        "search 1, to pandas": lambda: shop.search(one, fields=True, vectors=True).to_pandas(),
-        "within 1": lambda: shop.within(one, 0.01, limit=100).ids,
-        "similar 1": lambda: shop.similar(ids[:1]).ids,
-        "recommend": lambda: shop.recommend(ids[:20], exclude=ids[:500], group_by="price").ids,
+        "search 1, new boost": lambda: shop.search(one(), boost=new_boost()).ids,
+        "search 1, page 2": lambda: shop.search(many[0], after=cursor).ids,
+        "search 1, diverse": lambda: shop.search(one(), diversity=0.3).ids,
+        "search 1, to pandas": lambda: shop.search(one(), fields=True, vectors=True).to_pandas(),
+        "within 1": lambda: shop.within(one(), 0.01, limit=100).ids,
+        "similar 1": lambda: shop.similar(own_id()).ids,
+        "recommend": lambda: shop.recommend(some_likes(), exclude=ids[:500], group_by="price").ids,
+        "recommend, new broad filter": lambda: (
+            shop.recommend(some_likes(), where=new_and_broad()).ids
+        ),
         "recommend for 100": lambda: shop.recommend_batch(likes, where=cheap).counts,
-        "classify 1": lambda: shop.classify(one).labels,
+        "classify 1": lambda: shop.classify(one()).labels,
+        "classify 1, coverage": lambda: shop.classify(one(), target="kind", coverage=0.9).labels,
         "classify 1,000": lambda: shop.classify(many, vote="softmax").labels,
         "regress 1,000": lambda: shop.regress(many).values,
         "evaluate": lambda: shop.evaluate(task="classify"),
         "audit, filtered": lambda: shop.audit(task="classify", where=col("price") < 2),
+    }
+
+
+def writes(db, case, data):
+    shop, ids = db.collection("shop"), data.ids[data.some]
+    rows, labels, tenants = data.rows[data.some], data.labels[data.some], cycle(data.tenants)
+    frame = pd.DataFrame({"price": data.prices[data.some], "tenant": data.tenants[data.some]})
+
+    def retype():
+        return [shop.alter(retype={"added": type}) for type in ("timestamp", "string")]
+
+    def learn():
+        shop.learn("learned", target="kind")
+        db.drop_collection("learned")
+
+    return {
+        **({"learn, drop": learn} if case.metric != "hamming" else {}),
         "update 1": lambda: shop.update(ids[:1], labels=labels[:1]),
         "update 1,000": lambda: shop.update(ids, labels=labels),
-        "update a tenant": lambda: shop.update(where=of_a_tenant(), metadata={"sale": True}),
+        "update a tenant": lambda: shop.update(
+            where=col("tenant") == next(tenants), metadata={"sale": True}
+        ),
         "upsert 1": lambda: shop.upsert(ids[:1], rows[:1], labels=labels[:1]),
         "upsert 1,000": lambda: shop.upsert(ids, rows, labels=labels),
         "upsert 1,000, a frame": lambda: shop.upsert(ids, rows, metadata=frame),
+        "upsert 1,000, replacing": lambda: shop.upsert(ids, rows, labels=labels, replace=True),
         "delete 1, upsert 1": lambda: (
             shop.delete(ids[:1]),
             shop.upsert(ids[:1], rows[:1], labels=labels[:1], metadata=frame[:1]),
         ),
         "alter: add, drop": lambda: (shop.alter(add={"stock": "int"}), shop.alter(drop="stock")),
         "alter: retype, and back": retype,
+        "rename, and back": lambda: [db.rename_collection(*n) for n in permutations(["shop", "x"])],
     }
 
 
@@ -137,7 +179,11 @@ def baselines(case, data, folder):
     rows = data.rows.copy()
     if case.metric == "cosine":
         faiss.normalize_L2(rows)
-    index = faiss.IndexFlat(case.dim, FAISS_METRICS[METRICS[case.metric].kernel])
+    if case.metric == "hamming":
+        index, knn = faiss.IndexBinaryFlat(case.dim), faiss.knn_hamming
+    else:
+        index = faiss.IndexFlat(case.dim, FAISS_METRICS[METRICS[case.metric].kernel])
+        knn = partial(faiss.knn, metric=index.metric_type)
     index.add(rows)
     table = sqlite3.connect(folder / "baseline.sqlite")
     table.executescript(
@@ -157,13 +203,13 @@ def baselines(case, data, folder):
 
     def read(clause="", values=()):
         found = table.execute(f"SELECT * FROM t {clause}", values).fetchall()
-        return np.frombuffer(b"".join(row[3] for row in found), np.float32)
+        return np.frombuffer(b"".join(row[3] for row in found), rows.dtype)
 
     def nearest(queries, k=10):
         return index.search(queries, k)[1]
 
     def among(queries, mask):
-        return faiss.knn(queries, rows[mask], 10, index.metric_type)
+        return knn(queries, rows[mask], 10)
 
     def vote(queries):
         return mode(data.labels[nearest(queries, 5)], axis=1)
@@ -176,6 +222,9 @@ def baselines(case, data, folder):
         "get 1": lambda: read("WHERE id = ?", ids[:1]),
         "get 1,000": lambda: read(f"WHERE id IN ({','.join('?' * 1000)})", ids),
         "count, filtered": lambda: np.count_nonzero(data.prices < 10),
+        "count, new broad filter": lambda: np.count_nonzero(
+            (data.prices < 50) & (data.tenants >= 0)
+        ),
         "scan all": read,
         "search 1": lambda: nearest(one),
         "search 1,000": lambda: nearest(many),
@@ -183,10 +232,10 @@ def baselines(case, data, folder):
         "search 1, filtered": lambda: among(one, data.prices < 10),
         "search 1,000, filtered": lambda: among(many, data.prices < 10),
         "search 1, new tenant": lambda: among(one, data.tenants == 1),
-        "search 1, new wide filter": lambda: among(one, (data.prices < 50) & (data.tenants >= 0)),
+        "search 1, new broad filter": lambda: among(one, (data.prices < 50) & (data.tenants >= 0)),
         "within 1": lambda: nearest(one, 100),
         "similar 1": lambda: nearest(rows[:1], 11),
-        "recommend": lambda: nearest(rows[some[:20]].mean(axis=0)[None], 540),
+        "recommend": lambda: nearest(rows[some[:20]].mean(axis=0)[None].astype(rows.dtype), 540),
         "classify 1": lambda: vote(one),
         "classify 1,000": lambda: vote(many),
         "regress 1,000": lambda: data.labels[nearest(many, 5)].mean(axis=1),
@@ -202,33 +251,55 @@ def baselines(case, data, folder):
 
 
 def milliseconds(work):
-    """The first call may import a library, so it counts only if it is too slow to repeat."""
+    """The first calls may import a library, fill a cache or gather evidence on recall. So the
+    later half counts, unless the work is too slow to repeat."""
     times = [seconds(work)]
-    while len(times) < 200 and sum(times[1:]) < 0.4 and times[0] < 1.5:
+    while len(times) < 300 and sum(times[1:]) < 0.25 and times[0] < LONG_SECONDS:
         times.append(seconds(work))
-    return f"{np.median(times[1:] or times) * 1e3:,.2f}"
+    return np.median(times[len(times) // 2 :]) * 1e3
+
+
+def time_each(works, table):
+    """`works` has each client's operations."""
+    for operation in next(iter(works.values())):
+        row = table[operation] = {}
+        for title, own in works.items():
+            row[title] = milliseconds(own[operation])
+            if len(row) == 1 and row[title] > LONG_SECONDS * 1e3:
+                break
 
 
 def load(db, case, data):
-    shop = db.create_collection("shop", case.dim, metric=case.metric)
-    metadata = {"price": data.prices, "tenant": data.tenants, "added": data.added}
+    shop = db.create_collection("shop", case.dim, metric=case.metric, dtype=case.dtype)
+    metadata = {
+        "price": data.prices,
+        "tenant": data.tenants,
+        "added": data.added,
+        "kind": data.kinds,
+    }
     shop.upsert(data.ids, data.rows, labels=data.labels, metadata=metadata)
     shop.wait_until_indexed()
     return shop
 
 
-def commands(address, data, folder):
-    def run(*arguments, place=("--server", address)):
-        """Some commands cannot be repeated, and each takes long enough to be timed once."""
-        command = [*COMMAND, *map(str, [*arguments, *place])]
-        work = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
-        return f"{seconds(work) * 1e3:,.0f}"
+def run_once(*arguments):
+    """Some commands cannot be repeated, and each takes long enough to be timed once."""
+    command = [*COMMAND, *map(str, arguments)]
+    return seconds(partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)) * 1e3
+
+
+def commands(server, case, data, folder):
+    def run(*arguments, place=("--server", server.address)):
+        return run_once(*arguments, *place)
 
     np.save(folder / "queries.npy", data.queries)
     queries, rows, shop = folder / "queries.npy", folder / "rows.parquet", ["-c", "shop"]
     id, restored = data.ids[0], ("--data", folder / "restored")
-    return {
-        "search 1": run("search", "--vector=" + ",".join(map(str, data.queries[0])), *shop),
+    vector = np.unpackbits(data.queries[0]) if case.metric == "hamming" else data.queries[0]
+    search = "search", "--vector=" + ",".join(map(str, vector)), *shop
+    times = {
+        "search 1": run(*search),
+        "search 1, by HTTP": run(*search, place=("--server", server.url)),
         "search 1,000": run("search", queries, *shop),
         "similar 1": run("search", "--like", id, *shop),
         "recommend": run("recommend", "--positive", id, *shop),
@@ -245,50 +316,61 @@ def commands(address, data, folder):
         "backup": run("backup", folder / "backup", *shop),
         "restore": run("restore", folder / "backup", place=restored),
         "check": run("check", place=restored),
+        "search 1, on a directory": run(*search, place=restored),
         "import": run("import", rows, "-c", "imported", "--id", "id", "--index", "flat"),
         "rename": run("rename", "imported", "renamed"),
         "drop": run("drop", "renamed", "--yes"),
     }
+    if case.rows <= 10_000:  # On more rows these take what the SDK's calls do, many times over.
+        times["optimize"] = run("optimize", *shop)
+        if case.metric != "hamming":
+            times["learn, drop"] = run("learn", "by-command", "--target", "kind", *shop)
+    return times
 
 
 def measure(name, case):
     data = Data(case)
     with (
         tempfile.TemporaryDirectory() as root,
-        served("--http-port", "0") as (server, db),
+        served("--http-port", "0", "--workers", str(case.workers)) as (server, db),
         nearkin.open(Path(root, "local")) as local,
     ):
+        table = {"load": {}}
+        for title, client in (("in-process", local), ("gRPC", db)):
+            table["load"][title] = seconds(partial(load, client, case, data)) * 1e3
         plain = nearkin.Client()
         plain._transport = Plain(server.address)
-        loads = {}
-        for title, client in (("in-process", local), ("sync", db)):
-            loads[title] = f"{seconds(lambda: load(client, case, data)) * 1e3:,.0f}"  # noqa: B023
-        awaited = Awaiting.connect(server.address)
-        clients = {"in-process": local, "sync": db, "async": awaited, "plain gRPC": plain}
-        clients["HTTP"] = nearkin.Client(server.url)
-        clients["read-only"] = nearkin.open(Path(root, "local"), read_only=True)
-        works = {title: operations(own.collection("shop"), data) for title, own in clients.items()}
-        table = {"load": loads}
-        for operation in works["sync"]:
-            if operation == "update 1":  # The writes come last.
-                del works["read-only"]
-                clients["read-only"].close()
-            table[operation] = {title: milliseconds(own[operation]) for title, own in works.items()}
-        for operation, figure in commands(server.address, data, Path(root)).items():
-            table.setdefault(operation, {})["command"] = figure
-        awaited.close()
+        clients = {
+            "in-process": local,
+            "HTTP": nearkin.Client(server.url),
+            "async HTTP": Awaiting.connect(server.url),
+            "gRPC": db,
+            "async gRPC": Awaiting.connect(server.address),
+            "plain gRPC": plain,
+        }
+        with nearkin.open(Path(root, "local"), read_only=True) as reader:
+            readers = clients | {"read-only": reader}
+            time_each({t: reads(own.collection("shop"), data) for t, own in readers.items()}, table)
+        command_times = commands(server, case, data, Path(root))
+        time_each({title: writes(own, case, data) for title, own in clients.items()}, table)
+        for operation, time in command_times.items():
+            table.setdefault(operation, {})["command"] = time
+        for client in clients.values():
+            client.close()
         server.stop()
-        local.close()
         table["import"]["baseline"] = milliseconds(
             lambda: pd.read_parquet(Path(root, "rows.parquet"))
         )
         for operation, work in baselines(case, data, Path(root)).items():
             table[operation]["baseline"] = milliseconds(work)
-    titles = [*clients, "command", "baseline"]
+    titles = [*readers, "command", "baseline"]
     print(f"\n{name}: {case}")
-    print_table(
-        ["ms", *titles], ([o, *(own.get(t, "") for t in titles)] for o, own in table.items())
-    )
+    rows = ([op, *(figure(own.get(title)) for title in titles)] for op, own in table.items())
+    print_table(["ms", *titles], rows)
+
+
+def figure(value):
+    return "" if value is None else f"{value:,.{2 if value < 10 else 0}f}"
 
 
 def start_up():
@@ -304,8 +386,9 @@ def start_up():
         ["import numpy, grpc", run(sys.executable, "-c", "import numpy, grpc")],
         ["nearkin --help", run(*COMMAND, "--help")],
         ["nearkin serve, and a stop", milliseconds(serve)],
+        ["nearkin demo", run_once("demo")],
     ]
-    print_table(["start-up", "ms"], rows)
+    print_table(["start-up", "ms"], ([name, figure(time)] for name, time in rows))
 
 
 def main():
