@@ -1,5 +1,7 @@
 """Each format as its usual writer writes it."""
 
+import gzip
+import io
 import json
 import uuid
 import zipfile
@@ -23,6 +25,11 @@ FRAME = pd.DataFrame(X, columns=["a", "b"]).assign(kind=list("uvu"))
 
 def json_lines(*records):
     return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -126,6 +133,22 @@ def test_arrows_types_keep_their_values(imported, run, local):
     assert local.collection("old").get(ids[:1]).metadata["day"].tolist() == ["2025-06-02"]
 
 
+def test_a_lone_line_of_numbers_is_one_vector(imported):
+    assert imported("t.jsonl", json_lines(X[0]))["X"] == X[:1]
+
+
+def test_a_key_of_a_payload_has_one_column_in_every_record(imported):
+    records = [{"v": X[0], "a": 1, "payload": {"a": 2}}, {"v": X[1], "payload": {"a": 3}}]
+    found = imported("t.jsonl", json_lines(*records))
+    assert (found["a"], found["payload.a"]) == ([1, None], [2, 3])
+
+
+def test_an_id_that_a_float_has_rounded_is_refused(imported):
+    text = f"@relation r\n@attribute a real\n@attribute n integer\n@data\n1,{2**53 + 1}\n3,4\n"
+    with pytest.raises(InvalidArgument, match=r"row 1, column 'n'.*lost some digits"):
+        imported("t.arff", text, "--id", "n")
+
+
 def test_a_qdrant_export(imported):
     payloads = [
         {"id": 5, "price": float("nan"), "seen": "2025-06-02T10:00:00Z", "size": {"eu": 42}},
@@ -169,6 +192,8 @@ def test_a_qdrant_export(imported):
         ("t.vec", "3 2\na 0.5 1\nb 1 2\n", "counts 3 words, but it has 2"),
         ("t.fvecs", np.int32([2, 0, 0, 2, 0]).tobytes(), "ends within row 2"),
         ("t.npy", b"\x93NUMPY\1\0\3\0{(\n", "header of an array is damaged"),
+        ("t.npy", npy(X) + npy(X), "more follows its first array"),
+        ("t.npy.gz", gzip.compress(npy(X), mtime=0)[:-8] + bytes(8), "CRC check failed"),
         ("t.parquet", "a,b", "not a Parquet file"),
         ("t.xlsx", "a,b", "not a workbook"),
         ("t.h5", "a,b", "not an HDF5 file"),

@@ -110,7 +110,7 @@ class Cells:
     def _as_text(self) -> Column:
         texts = self._array.cast(pa.large_string()) if self._texts is None else self._texts
         if pa.types.is_floating(self._array.type):
-            is_rounded = pc.greater(pc.abs(self._array.cast(pa.float64())), 2.0**53)
+            is_rounded = pc.greater_equal(pc.abs(self._array.cast(pa.float64())), 2.0**53)
             self.refuse(is_rounded, "a float so large that it has lost some digits")
             texts = pc.if_else(self._array.is_null(nan_is_null=True), None, texts)
         too_long = pc.greater(pc.utf8_length(texts), limits.TEXT_LENGTH)

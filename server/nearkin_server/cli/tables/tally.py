@@ -154,7 +154,7 @@ class Tally:
     def _see_floats(self, values: NDArray[np.float64]) -> None:
         self._see_range(values)
         if self.is_whole:
-            self.is_whole = bool(((np.floor(values) == values) & (abs(values) <= 2**53)).all())
+            self.is_whole = bool(((np.floor(values) == values) & (abs(values) < 2**53)).all())
 
     def _see_sizes(self, lists: Any) -> None:
         counts = pc.value_counts(pc.list_value_length(lists).drop_null())
@@ -198,9 +198,9 @@ class Tally:
             integers = pc.ascii_ltrim(plain.filter(forms == "int"), "+")
             forms[forms == "int"] = self._follow(integers)
         self.is_whole &= not np.isin(forms, ["1.234", "1,234", "1.5", "1,5"]).any()
+        self.doubtful += matches(short.filter(forms != ""), numbers.DOUBTFUL).true_count
         if len(dressed := short.filter((forms != "") & np.asarray(pc.not_equal(short, plain)))):
             self.is_dressed = True
-            self.doubtful += matches(dressed, numbers.DOUBTFUL).true_count
             signs = pc.extract_regex(dressed, f"(?P<sign>{numbers.CURRENCY})").drop_null()
             self.currencies |= dict.fromkeys(signs.field("sign").unique().to_pylist())
         rest.take_each(forms)

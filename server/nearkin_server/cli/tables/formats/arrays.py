@@ -36,6 +36,9 @@ def read_npy(source: Source) -> Table:
     def columns() -> Iterator[dict[str, Any]]:
         with source.binary() as file:
             yield from _slices({"vector": _NpyArray(file)})
+            # This also reaches the end of a compressed file, where its checksum is compared.
+            if file.read(1):
+                raise ValueError("more follows its first array; join the arrays and save them once")
 
     return Table(source.path, lambda: numbered(columns()))
 

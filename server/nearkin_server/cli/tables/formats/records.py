@@ -22,6 +22,7 @@ from nearkin_server.cli.tables.table import JSON, Page, Table, numbered, rows_pe
 # Unlike orjson, Python's decoder keeps every digit, and reads the NaN that its encoder writes.
 _DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
 _SPACE = re.compile(r"[ \t\r\n]*")
+_NUMBER_LIST = re.compile(r"\[\s*[-\d]")
 _LONGEST_ITEM = 64 << 20
 
 
@@ -30,7 +31,9 @@ def read(source: Source) -> Table:
         start = file.read(1 << 22).lstrip()
     line, _, rest = start.replace("\r", "\n").partition("\n")
     is_line = _is_json(line)
-    if is_line and rest.strip():
+    # In JSON Lines, a lone list of numbers is one vector. In JSON it is a row for each number.
+    is_vector = source.suffix != ".json" and _NUMBER_LIST.match(line)
+    if is_line and (rest.strip() or is_vector):
         pages = _lines
     elif start.startswith("["):
         pages = _array
@@ -168,21 +171,27 @@ def _columns(source: Source, values: list[Any]) -> dict[str, Any]:
     records = [value if type(value) is dict else {"vector": value} for value in values]
     names = dict.fromkeys(chain.from_iterable(records))
     if payloads := [own for own in nested.PAYLOADS if own in names and own not in source.whole]:
-        for record in records:
-            _spread(record, payloads)
+        for payload in payloads:
+            _spread(records, payload, names)
         names = dict.fromkeys(chain.from_iterable(records))
     columns = {name: _array_of(list(map(dict.get, records, repeat(name)))) for name in names}
     return columns or {"vector": pa.nulls(len(records))}
 
 
-def _spread(record: dict[str, Any], payloads: list[str]) -> None:
-    for name in payloads:
+def _spread(records: list[dict[str, Any]], name: str, taken: dict[str, None]) -> None:
+    """Give each key of a payload its own column, and add those to the names that are `taken`."""
+    columns: dict[str, str] = {}
+    for record in records:
         payload = record.get(name)
         if payload is None:
             record.pop(name, None)
         elif type(payload) is dict and not _is_spark(payload):
             for key, value in record.pop(name).items():
-                record[nested.field_name(name, key, record)] = value
+                # A key has the same column in every record, whichever other keys that one has.
+                if key not in columns:
+                    columns[key] = nested.field_name(name, key, taken)
+                record[columns[key]] = value
+    taken.update(dict.fromkeys(columns.values()))
 
 
 def _is_spark(cell: dict[str, Any]) -> bool:

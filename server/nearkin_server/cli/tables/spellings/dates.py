@@ -96,7 +96,9 @@ def _microseconds(parts: Any) -> Any:
     exists = (month > 0) & (year > 0) & (days.astype("M8[M]") == months)
     exists &= (hour < np.where(has_half, 13, 24)) & (minute < 60) & (second < 60)
     hour = np.where(has_half, hour % 12 + 12 * holds("half", "p"), hour)
-    zone = (number("zone_hour") * 60 + number("zone_minute")) * np.where(holds("sign", "-"), -1, 1)
+    zone_hour, zone_minute = number("zone_hour"), number("zone_minute")
+    exists &= (zone_hour < 24) & (zone_minute < 60)
+    zone = (zone_hour * 60 + zone_minute) * np.where(holds("sign", "-"), -1, 1)
     seconds = ((days.view(np.int64) * 24 + hour) * 60 + minute - zone) * 60 + second
     micro = np.asarray(pc.ascii_rpad(text("micro"), 6, "0").cast(pa.int64()))
     return pa.array(seconds * 10**6 + micro, mask=~exists)

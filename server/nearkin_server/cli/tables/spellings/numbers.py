@@ -37,7 +37,7 @@ GROUPED = {mark: rf"[-+]?[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+" for mark, other in
 #: Either of those, with any fraction.
 ANY = {mark: rf"(?:{PLAIN[mark]}|{GROUPED[mark]}(?:[{mark}]\d*)?)" for mark in OTHER_MARK}
 #: These can be numbers, but a column of nothing else may as well hold footnotes or phone numbers.
-DOUBTFUL = r"\(\d+\)|\d+-|\d+(?: \d{3})+"
+DOUBTFUL = r"\(\d+\)|\d+-|\d+(?: \d{3})+|\+\d{8,}"
 
 _PLAIN_NUMBER = re.compile(PLAIN["."], re.ASCII)
 _SPACES = "[ '\u00a0\u202f\u2009\u2019]"
