@@ -12,10 +12,11 @@ from google.protobuf.message import DecodeError
 import nearkin
 from nearkin.v1 import backup_pb2
 from nearkin_server.cli.tables import layout, table
-from nearkin_server.cli.tables.convert import Converter, needs_float64
+from nearkin_server.cli.tables.convert import Converter
 from nearkin_server.cli.tables.formats import arrays, delimited, records  # noqa: F401
 from nearkin_server.cli.tables.formats.source import Source
 from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.tables.precision import needs_float64
 from nearkin_server.cli.tables.readers import open_table
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.where import parse_boost, parse_where

@@ -100,7 +100,9 @@ def _shown(cell: Any) -> str:
             f"{item:.4g}" if isinstance(item, float) else str(item)
             for item in cell[:_SHOWN_ITEMS].tolist()
         ]
-        return f"[{', '.join(items + ['…'] * (len(cell) > _SHOWN_ITEMS))}]"
+        if len(cell) > _SHOWN_ITEMS:
+            items.append("…")
+        return f"[{', '.join(items)}]"
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False)
     return "" if cell is None else str(cell)

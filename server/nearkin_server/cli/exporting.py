@@ -63,27 +63,32 @@ def export_rows(
             written += len(rows)
 
     writers.write(path, schema, pages())
-    suffix, options = path.suffix.lower(), _import_options(info, path.suffix.lower())
-    out.result(
-        {"file": str(path), "rows": written, "import_options": options},
-        f"Wrote {written:,} rows to {path}."
-        + " It holds only their vectors." * (suffix in writers.BARE),
-        *[f"To read it back the same, import it with {shlex.join(options)}"] * bool(options),
-    )
+    suffix = path.suffix.lower()
+    options = _import_options(info, suffix)
+    lines = [f"Wrote {written:,} rows to {path}."]
+    if suffix in writers.BARE:
+        lines[0] += " It holds only their vectors."
+    if options:
+        lines.append(f"To read it back the same, import it with {shlex.join(options)}")
+    out.result({"file": str(path), "rows": written, "import_options": options}, *lines)
 
 
 def _import_options(info: nearkin.CollectionInfo, suffix: str) -> list[str]:
     """What a file of this format does not record."""
-    options = ["--learn"] if info.scale and info.scale.map else ["--scale"] * bool(info.scale)
-    for name in info.scale.fields if info.scale else ():
-        options += ["--features", name]
+    options = []
+    if info.scale:
+        options.append("--learn" if info.scale.map else "--scale")
+        for name in info.scale.fields:
+            options += ["--features", name]
     if suffix in writers.TYPED:
         return options
     if suffix not in writers.BARE:
         options += ["--id", ID]
         for name, type in info.columns.items():
-            options += ["--type", f"{name}={type}"] * (
-                type != "null" and (name, type) != (ID, "int")
-            )
-    options += ["--metric", info.metric] * (info.metric != "l2")
-    return options + ["--dtype", info.dtype] * (info.dtype != default_dtype(info.metric))
+            if type != "null" and (name, type) != (ID, "int"):
+                options += ["--type", f"{name}={type}"]
+    if info.metric != "l2":
+        options += ["--metric", info.metric]
+    if info.dtype != default_dtype(info.metric):
+        options += ["--dtype", info.dtype]
+    return options

@@ -28,10 +28,11 @@ from nearkin_server.cli.output import Output
 from nearkin_server.cli.reports import learned
 from nearkin_server.cli.tables import features
 from nearkin_server.cli.tables import layout as layouts
-from nearkin_server.cli.tables.convert import Converter, needs_float64
+from nearkin_server.cli.tables.convert import Converter
 from nearkin_server.cli.tables.formats.source import Source
 from nearkin_server.cli.tables.layout import ColumnOptions
 from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.tables.precision import needs_float64
 from nearkin_server.cli.tables.readers import open_table
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.tables.table import Page, Table, bad_cell, listed

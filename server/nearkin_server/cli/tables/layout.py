@@ -209,10 +209,11 @@ def _features(
             )
     if not numeric:
         table = survey.table
-        advice = "; if its cells are not told apart, pass --separator" * table.is_text
+        is_unsplit = table.is_text and len(survey.kinds) == 1
+        advice = "; if its cells are not told apart, pass --separator" if is_unsplit else ""
         raise InvalidArgument(
             f"{table.path.name} has no column of numbers or vectors among "
-            f"{listed(free or list(survey.kinds))}{advice if len(survey.kinds) == 1 else ''}"
+            f"{listed(free or list(survey.kinds))}{advice}"
         )
     return numeric
 

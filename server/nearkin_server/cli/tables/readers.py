@@ -77,9 +77,10 @@ def _reader(source: Source) -> tuple[str, str]:
         return "columnar", "read_directory"
     if not source.path.is_file():
         raise ValueError("it is read more than once, so it must be a file and not a pipe")
-    # A separator says that it is a text table, whatever its name.
-    if reader := _READERS.get(source.suffix, source.options.separator and _READERS[".csv"]):
-        return reader
+    if source.suffix in _READERS:
+        return _READERS[source.suffix]
+    if source.options.separator:  # That says that it is a text table, whatever its name.
+        return _READERS[".csv"]
     raise InvalidArgument(
         f"{quoted(source.path.name)} must end in one of {' '.join(_READERS)}; if it is a text "
         "table, pass --separator"

@@ -197,13 +197,14 @@ class Survey:
 
 def _kind(kinds: Counter[str], tally: Tally) -> Kind:
     gaps, empty = kinds.pop("gap", 0), kinds.pop("empty", 0)
+    if not kinds and empty:
+        return "json" if tally.is_json else "list"
     if not kinds:
-        return (
-            "json" if empty and tally.is_json else "list" if empty else "string" if gaps else "null"
-        )
+        return "string" if gaps else "null"
     if "unsupported" in kinds:
         return "unsupported"
-    if 2 * kinds["vector"] > kinds.total() or kinds["vector"] == 1 == kinds.total() - 1:
+    # Of two cells, one vector is enough, so that the other is named as a fault.
+    if 2 * kinds["vector"] > kinds.total() or (kinds["vector"], kinds.total()) == (1, 2):
         return "vector"
     if kinds.keys() <= {"list", "json", "vector"}:
         return "list" if kinds.keys() == {"list"} else "json"

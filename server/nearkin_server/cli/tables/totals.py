@@ -33,7 +33,7 @@ def ends_with_totals(table: Table, last: Page, rows_before: int, stated: bool | 
         return False
     # Without the word, one sum can be chance, unless other cells of the row are left empty.
     has_blank = any(column.null_count == 1 and not row[n] for n, column in last.columns.items())
-    needed = 1 if has_word else max(len(filled) // 2, 2 - has_blank)
+    needed = 1 if has_word else max(len(filled) // 2, 1 if has_blank else 2)
     marks: list[Mark] = [".", ","] if any("," in row[name] for name in filled) else ["."]
     adds_up = False
     for mark in marks:

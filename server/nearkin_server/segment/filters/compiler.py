@@ -82,7 +82,9 @@ def _typed(field: str, type: ColumnType, operator: Operator, values: Column) -> 
             raise InvalidArgument(f"{quoted(field)} holds {type} values; use contains")
         operator = "contains_any" if operator == "contains" else operator
     elif operator in (*_FOR_LISTS, *_FOR_TEXT) and (type != "string" or operator not in _FOR_TEXT):
-        fit = ["lists"] * (operator in _FOR_LISTS) + ["text"] * (operator in _FOR_TEXT)
+        fit = [
+            what for what, own in (("lists", _FOR_LISTS), ("text", _FOR_TEXT)) if operator in own
+        ]
         raise InvalidArgument(
             f"{quoted(field)} holds {type} values; {operator} is for {' and '.join(fit)}"
         )

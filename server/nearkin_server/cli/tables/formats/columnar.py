@@ -54,8 +54,8 @@ def read_directory(source: Source) -> Table:
             except (ValueError, OSError) as error:
                 raise ValueError(f"in {part.relative_to(root)}, {error}") from None
 
-    notes = [f"Only its Parquet and Arrow parts are read, and not {listed(others)}."] * bool(others)
-    return Table(root, lambda: numbered(columns()), notes=notes)
+    note = f"Only its Parquet and Arrow parts are read, and not {listed(others)}."
+    return Table(root, lambda: numbered(columns()), notes=[note] if others else [])
 
 
 def _partition_keys(root: Path, parts: list[Path]) -> dict[Path, dict[str, Any]]:

@@ -4,7 +4,7 @@ The readers that detect a file's layout by themselves skip rows that they do not
 also lets a stray quote swallow rows, so the file is first cut into blocks whose quotes are sound.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
@@ -56,6 +56,15 @@ def read(source: Source) -> Table:
     return _read(source, text, last)
 
 
+def text_table(
+    source: Source, pages: Callable[[], Iterator[Page]], heading: Heading, notes: list[str]
+) -> Table:
+    """A table in which every cell is text, its dates too."""
+    return Table(
+        source.path, pages, is_text=True, is_named=heading.is_named, has_dates=False, notes=notes
+    )
+
+
 def text_page(first: int, rows: Any, names: list[str], columns: list[Any]) -> Page:
     """A page without padding or blank rows. `rows` counts from `first`, and "" must be null."""
     columns = list(map(_trimmed, columns))
@@ -87,9 +96,7 @@ def _read(source: Source, text: str, dialect: Dialect) -> Table:
     notes = heading.notes
     if not dialect.quote and not options.quote:
         notes.append("Quotes are taken for part of the text, since some do not enclose a cell.")
-    return Table(
-        source.path, lambda: reader.pages(sizes), True, heading.is_named, False, notes=notes
-    )
+    return text_table(source, lambda: reader.pages(sizes), heading, notes)
 
 
 @dataclass

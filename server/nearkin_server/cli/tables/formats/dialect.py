@@ -127,7 +127,9 @@ def dialects(text: str, options: ReadOptions) -> list[Dialect]:
         return [Dialect(separator, _QUOTES[options.quote])]
     quotes = ["'", '"'] if _is_single_quoted(text) else ['"']
     # Much that writes tabs or spaces never quotes, so there a stray quote is just a character.
-    return [Dialect(separator, quote) for quote in quotes + [""] * (separator in ("\t", SPACE))]
+    if separator in ("\t", SPACE):
+        quotes.append("")
+    return [Dialect(separator, quote) for quote in quotes]
 
 
 def _stated(separator: str | None) -> str | None:

@@ -99,7 +99,9 @@ def _is_title(row: list[str], width: int) -> bool:
         return True
     filled = sum(map(bool, row))
     has_numbers = any(map(is_number, row))
-    return width > 1 and not has_numbers and 2 * filled < width + (len(row) < width)
+    # A row that also has too few cells is a title even if it fills exactly half of them.
+    is_sparse = 2 * filled <= width if len(row) < width else 2 * filled < width
+    return width > 1 and not has_numbers and is_sparse
 
 
 def _is_commented_header(comment: list[str], below: list[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from nearkin_server.cli.tables.formats.delimited import text_page
+from nearkin_server.cli.tables.formats.delimited import text_page, text_table
 from nearkin_server.cli.tables.formats.dialect import SAMPLE_ROWS
 from nearkin_server.cli.tables.formats.heading import Rows, is_number, read_heading
 from nearkin_server.cli.tables.formats.source import Source
@@ -28,7 +28,7 @@ def read(source: Source) -> Table:
                 likely = [name for name in likely if _has_numbers(_cells(book, name, SAMPLE_ROWS))]
             name = source.choose("sheets", book.sheet_names, likely)
             cells = _cells(book, name, None)
-            notes = [f"Sheet {name!r} is read."] * (len(book.sheet_names) > 1)
+            notes = [f"Sheet {name!r} is read."] if len(book.sheet_names) > 1 else []
     except calamine.CalamineError as error:
         raise ValueError(f"it is not a workbook: {error}") from None
     heading = read_heading(source.path, _sample(cells), source.options.header, False)
@@ -41,7 +41,7 @@ def read(source: Source) -> Table:
             columns = [pa.array(own, pa.string()) for own in texts]
             yield text_page(start + 1, np.arange(len(rows)), heading.names, columns)
 
-    return Table(source.path, pages, True, heading.is_named, False, notes + heading.notes)
+    return text_table(source, pages, heading, notes + heading.notes)
 
 
 def _cells(book: Any, sheet: str, rows: int | None) -> list[list[Any]]:

@@ -20,7 +20,7 @@ def are_word_vectors(source: Source, lines: list[str]) -> bool:
     if source.suffix in (".csv", ".tsv") or options.header or options.separator:
         return False
     counts = _counts(lines)
-    rows = [line.rstrip().split(" ") for line in lines[bool(counts) :] if line.strip()]
+    rows = [line.split(" ") for line in _word_lines(lines)]
     if not rows or not all(len(row) > 2 and are_plain(row[1:]) for row in rows):
         return False
     if counts:
@@ -32,10 +32,10 @@ def are_word_vectors(source: Source, lines: list[str]) -> bool:
 
 def read(source: Source, lines: list[str]) -> Table:
     counts = _counts(lines)
-    dim = next(line for line in lines[bool(counts) :] if line.strip()).rstrip().count(" ")
+    dim = _word_lines(lines)[0].count(" ")
 
     def pages() -> Iterator[Page]:
-        first, total = 1 + bool(counts), 0
+        first, total = (2 if counts else 1), 0
         with source.text() as file:
             if counts:
                 file.readline()
@@ -58,6 +58,10 @@ def _counts(lines: list[str]) -> tuple[int, int] | None:
     """The words and the dimensions, if the first line gives them."""
     found = re.fullmatch(r"([0-9]{1,12}) ([0-9]{1,6})\s*", lines[0]) if lines else None
     return found and (int(found[1]), int(found[2]))
+
+
+def _word_lines(lines: list[str]) -> list[str]:
+    return [line.rstrip() for line in (lines[1:] if _counts(lines) else lines) if line.strip()]
 
 
 def _split(line: str, dim: int) -> tuple[str, str]:
