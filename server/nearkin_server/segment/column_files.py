@@ -97,9 +97,9 @@ class ColumnFiles:
         def streams() -> Iterator[Any]:
             for field, layer in layers:
                 rows = {} if layer.rows is None else {_ROWS: pa.array(layer.rows)}
-                stream = arrow.serialise({field: layer.array} | rows)
-                offsets.append(offsets[-1] + stream.size)
-                yield stream
+                pieces = arrow.pieces({field: layer.array} | rows)
+                offsets.append(offsets[-1] + sum(map(len, pieces)))
+                yield from pieces
 
         file = self._files.write(name, streams())
         content = self._files.read(file, verify=False)

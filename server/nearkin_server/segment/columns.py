@@ -12,7 +12,7 @@ from nearkin.core.columns import DTYPES, Column, ColumnType, concatenate, nulls
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.sizes import CELL_BYTES
-from nearkin_server.storage.arrow import from_arrow, to_arrow, type_of
+from nearkin_server.storage.arrow import from_arrow, offsets, to_arrow, type_of
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
 # A patch is folded into the layer below it once it is this fraction of that layer's size.
@@ -69,13 +69,13 @@ class Layer:
         if not self.is_text:
             return np.zeros(len(places), np.int64)
         array = self.array
-        offsets = _offsets(array)
-        starts, ends = offsets[places], offsets[places + 1]
+        bounds = offsets(array)
+        starts, ends = bounds[places], bounds[places + 1]
         if not COLUMN_TYPES[self.type].is_list:
             return ends - starts
         sizes: Ints = CELL_BYTES * (ends - starts)
         if self.type == "list":
-            items = _offsets(array.values)
+            items = offsets(array.values)
             sizes += items[ends] - items[starts]
         return sizes
 
@@ -137,6 +137,15 @@ class StoredColumn:
         parts, back = self._by_layer(rows)
         return concatenate([layer.take(places) for layer, places in parts]).take(back)
 
+    def take_array(self, rows: Ints) -> Any:
+        """As `take`, in Arrow."""
+        if len(self.layers) == 1:
+            return self.layers[0].array.take(rows)
+        parts, back = self._by_layer(rows)
+        arrow_type = COLUMN_TYPES[self.type].arrow
+        arrays = [layer.array.take(places).cast(arrow_type) for layer, places in parts]
+        return pa.concat_arrays(arrays).take(back)
+
     def text_bytes(self, rows: Ints) -> Ints:
         """The size of the text in each of these rows, found without reading it."""
         if len(self.layers) == 1:
@@ -147,7 +156,10 @@ class StoredColumn:
     def changed(self, rows: Ints, column: Column) -> "StoredColumn":
         """A version with new values in these distinct rows."""
         order = rows.argsort()
-        layers = [*self.layers, Layer(to_arrow(column.take(order)), rows[order])]
+        return self.patched(Layer(to_arrow(column.take(order)), rows[order]))
+
+    def patched(self, patch: Layer) -> "StoredColumn":
+        layers = [*self.layers, patch]
         while len(layers) > 1 and _should_fold(*layers[-2:]):
             layers[-2:] = [_folded(*layers[-2:])]
         return StoredColumn(layers)
@@ -193,13 +205,6 @@ def _typed(layer: Layer, type: ColumnType) -> Any:
 def _bits(bitmap: Any, places: Ints) -> Mask:
     bits: Mask = (np.frombuffer(bitmap, np.uint8)[places >> 3] >> (places & 7)) & 1 != 0
     return bits
-
-
-def _offsets(array: Any) -> Ints:
-    """Where each value of a text or list array starts, and where the last one ends."""
-    if not len(array):
-        return np.zeros(1, np.int64)
-    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
 
 
 def sorted_distinct(array: Any) -> Any:

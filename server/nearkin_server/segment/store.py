@@ -92,7 +92,7 @@ class SegmentStore:
                     data.files[role] = self.files.write(name + role, [matrix])
             if "keys" not in data.files:
                 keys = _arrays(data.keys) | {_LENGTH: pa.array(data.points.lengths)}
-                data.files["keys"] = self.files.write(name + "keys", [arrow.serialise(keys)])
+                data.files["keys"] = self.files.write(name + "keys", arrow.pieces(keys))
             if "ids" not in data.files and data.size >= _LEAST_STORED_IDS:
                 self._save_ids(data, name + "ids")
             if live.mask is not None:

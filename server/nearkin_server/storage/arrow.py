@@ -1,6 +1,7 @@
 """Columns to Arrow and back."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from nearkin.core.columns import (
     nulls,
     objects,
 )
+from nearkin_server.arrays import Ints
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
 ARROW_TYPES = {type: stored.arrow for type, stored in COLUMN_TYPES.items()}
@@ -49,13 +51,30 @@ def from_arrow(array: Any) -> Column:
     return Column(type, array.to_numpy(zero_copy_only=False), present)
 
 
+def offsets(array: Any) -> Ints:
+    """Where each value of a text or list array starts, and where the last one ends."""
+    if not len(array):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+
+
 def serialise(arrays: Mapping[str, Any], note: str = "") -> Any:
     """Arrays of one length, and a note, as a buffer."""
+    _write(sink := pa.BufferOutputStream(), arrays, note)
+    return sink.getvalue()
+
+
+def pieces(arrays: Mapping[str, Any]) -> list[Any]:
+    """What `serialise` would give, as several buffers, so that the arrays are not copied."""
+    written: list[Any] = []
+    _write(SimpleNamespace(write=written.append, closed=False), arrays, "")
+    return written
+
+
+def _write(sink: Any, arrays: Mapping[str, Any], note: str) -> None:
     batch = pa.record_batch(list(arrays.values()), names=list(arrays), metadata={"note": note})
-    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
         writer.write_batch(batch)
-    return sink.getvalue()
 
 
 def deserialise(data: Any) -> tuple[dict[str, Any], str]:

@@ -14,6 +14,7 @@ from nearkin_server.shard.optimizer.indexer import Builder, Indexer
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.reader import ShardReader
 from nearkin_server.shard.writer import ShardWriter
+from nearkin_server.storage.scratch import Scratch
 
 
 class Job(ABC):
@@ -80,6 +81,8 @@ class MergeJob(Job):
             if self._gets_index:
                 built = self._indexer.index(data, prefix, self._builder, self._state)
             data.prepare()
+            scratch = Scratch(self._writer.shard.store.files.directory, prefix)
+            merge.join_columns(self._writer.shard.snapshot.segments, scratch)
             self._writer.replace_sources(merge, built)
 
 
