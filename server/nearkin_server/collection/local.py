@@ -121,6 +121,8 @@ class LocalEngine(Engine):
         super().__init__(self._directory.catalogue, memory or MemoryBudget())
         self._scheduler = Scheduler(self.memory)
         self._collections: dict[str, LocalCollection | DataLoss] = {}
+        #: Whether the directory may hold the files of a collection that has no name.
+        self._has_leftovers = True
         try:
             self._follow(self._catalogue.read())
             self.jobs.fail_unfinished()
@@ -168,8 +170,11 @@ class LocalEngine(Engine):
 
     def _follow(self, names: Names) -> None:
         self._serve(names)
+        if not self._has_leftovers:
+            return
         try:
             self._directory.remove_all_but(set(names.uids.values()))
+            self._has_leftovers = False
         except OSError as error:  # the change has been made, so it must not seem to fail
             logger.warning(
                 "the files of a dropped collection stay until the next change: %s", error
@@ -177,6 +182,7 @@ class LocalEngine(Engine):
 
     def _recover(self) -> None:
         # No file is removed: after a failed commit, a restart may find either catalogue.
+        self._has_leftovers = True
         with suppress(NearkinError, OSError):
             self._serve(self._catalogue.read())
 
@@ -185,6 +191,7 @@ class LocalEngine(Engine):
             if uid not in self._collections:
                 self._collections[uid] = self._open(name, uid)
         if dropped := self._collections.keys() - names.uids.values():
+            self._has_leftovers = True
             for uid in dropped:
                 self._close_dropped(uid)
             release_freed()

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -17,6 +17,7 @@ from nearkin_server.collection.naming import NewCollection
 from nearkin_server.collection.status import Status, status_of
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.segment.segment import Segment
+from nearkin_server.shard.optimizer.active_set import POLL_SECONDS, ActiveSet
 from nearkin_server.shard.optimizer.policy import SERVING_SECONDS
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.protocol import Reader
@@ -27,8 +28,6 @@ from nearkin_server.storage.directory import ReadOnlyDirectory
 from nearkin_server.storage.searched import SearchedMark
 
 logger = logging.getLogger(__name__)
-
-_FOLLOW_SECONDS = 0.1
 
 
 class NeedsWriter(FailedPrecondition):
@@ -81,10 +80,16 @@ class ReadOnlyCollection(Collection):
                     release_freed()
             self._manifest_seen = seen
 
+    def is_idle(self) -> bool:
+        """Whether `follow_manifest` and `watch_searches` have nothing to do."""
+        if self._counter.read() != self._manifest_seen or self._mark or self._is_searched():
+            return False
+        return not any(own.searcher.experience.waiting() for own in self.shard.snapshot.segments)
+
     def watch_searches(self) -> None:
         """Tell the writer whether there are any, and check their recall."""
-        segments, since = self.shard.snapshot.segments, time.monotonic() - SERVING_SECONDS
-        if not any(segment.data.last_search > since for segment in segments):
+        segments = self.shard.snapshot.segments
+        if not self._is_searched():
             self._mark = None
         elif self._mark is None:
             with suppress(OSError):  # The writer is looking for marks, or has dropped it.
@@ -105,11 +110,21 @@ class ReadOnlyCollection(Collection):
     def optimize(self, start: bool, seconds: float) -> bool:
         refuse("optimizing")
 
+    def _is_searched(self) -> bool:
+        since = time.monotonic() - SERVING_SECONDS
+        return any(segment.data.last_search > since for segment in self.shard.snapshot.segments)
+
     def _commit(self, attempts: Sequence[Attempt]) -> None:
         refuse("a write")
 
     def _reader_at_end(self, execute: Execute) -> Reader:
         refuse("a write")
+
+
+def _follow_manifests(collections: Iterable[ReadOnlyCollection]) -> None:
+    for collection in collections:
+        with suppress(NearkinError, OSError):  # A read will meet it too, and report it.
+            collection.follow_manifest()
 
 
 class _Damage(NamedTuple):
@@ -140,6 +155,9 @@ class ReadOnlyEngine(Engine):
         #: The catalogue, and the value of its counter before it was read.
         self._names: tuple[int | None, Names] = None, Names()
         self._collections: dict[str, ReadOnlyCollection] = {}
+        self._polled = ActiveSet(ReadOnlyCollection.is_idle)
+        #: The catalogue as it was last followed.
+        self._served: Names | None = None
         self._damage: dict[str, _Damage] = {}
         self._opening: dict[str, threading.Lock] = {}
         self._held = dict(held or {})
@@ -162,7 +180,7 @@ class ReadOnlyEngine(Engine):
         """
         held = {uid: own.shard.snapshot.segments for uid, own in self._collections.items()}
         successor = ReadOnlyEngine(self._directory.path, held=held)
-        self._collections = {}
+        self._collections, self._polled = {}, ActiveSet(ReadOnlyCollection.is_idle)
         return successor
 
     def names(self) -> Names:
@@ -189,16 +207,8 @@ class ReadOnlyEngine(Engine):
     def follow(self) -> None:
         """Serve the collections that are named, each from its latest manifest."""
         with self._following:
-            is_replaced = self._directory.changes.map_again()
-            # These are listed before the catalogue is read, or a new one could pass for dropped.
-            known = list(self._opening)
-            uids = set(self.names().uids.values())
-            for uid in known:
-                if is_replaced or uid not in uids:
-                    self._forget(uid)
-            for uid in uids:
-                with suppress(NearkinError, OSError):  # A read will meet it too, and report it.
-                    (self._collections.get(uid) or self._open(uid)).follow_manifest()
+            self._follow_catalogue()
+            _follow_manifests(self._collections.copy().values())
 
     def close(self) -> None:
         self._closed.set()
@@ -207,6 +217,23 @@ class ReadOnlyEngine(Engine):
         for uid in list(self._opening):
             self._forget(uid)
         self._directory.close()
+
+    def _follow_catalogue(self) -> None:
+        is_replaced = self._directory.changes.map_again()
+        names = self.names()
+        are_all_open = len(self._collections) == len(self._opening) == len(names.uids)
+        if names is self._served and are_all_open and not is_replaced:
+            return
+        # These are listed before the catalogue is read, or a new one could pass for dropped.
+        known, names = list(self._opening), self.names()
+        uids = set(names.uids.values())
+        for uid in known:
+            if is_replaced or uid not in uids:
+                self._forget(uid)
+        for uid in uids - self._collections.keys():
+            with suppress(NearkinError, OSError):  # A read will meet it too, and report it.
+                self._open(uid)
+        self._served = names
 
     def _open(self, uid: str) -> ReadOnlyCollection:
         workers.leave_event_loop()
@@ -223,6 +250,7 @@ class ReadOnlyEngine(Engine):
                     damage = self._damage[uid] = _Damage(str(error), seen)
                 else:
                     self._collections[uid] = collection
+                    self._polled.add(collection)
                     return collection
             raise DataLoss(f"collection {name!r} cannot be served: {damage.message}")
 
@@ -231,23 +259,26 @@ class ReadOnlyEngine(Engine):
             del self._opening[uid]
             self._damage.pop(uid, None)
             if collection := self._collections.pop(uid, None):
+                self._polled.remove(collection)
                 collection.log.database.close()
 
     def _keep_up(self) -> None:
         is_failing = False
-        while not self._closed.wait(_FOLLOW_SECONDS):
+        while not self._closed.wait(POLL_SECONDS):
             try:
                 with workers.Allowance(alone=True):
-                    self.follow()
-                    self._watch_searches()
+                    self._poll()
                 is_failing = False
             except Exception:
                 if not is_failing:
                     logger.exception("%s cannot be followed", self._directory.path)
                 is_failing = True
 
-    def _watch_searches(self) -> None:
-        for collection in self._collections.copy().values():
+    def _poll(self) -> None:
+        with self._following:
+            self._follow_catalogue()
+            _follow_manifests(active := self._polled.active())
+        for collection in active:
             collection.watch_searches()
 
     def _lay_out(self, new: NewCollection, execute: Execute) -> None:

@@ -93,6 +93,15 @@ class Optimizer:
 
     # What the scheduler's threads ask for.
 
+    def is_idle(self) -> bool:
+        snapshot = self._shard.snapshot
+        if snapshot is not self._idle_at:
+            return False
+        if not any(segment.indexing for segment in snapshot.segments):
+            return True
+        learned = [segment.searcher.experience for segment in snapshot.segments]
+        return not any(own.unsaved or own.waiting() for own in learned) and not self._to_autotune()
+
     def next_merge(self) -> jobs.Job | None:
         """A merge, or failing that a checkpoint, or failing that some tidying."""
         shard, now = self._shard, time.monotonic()
@@ -122,11 +131,8 @@ class Optimizer:
             return None
         if now < self._retry_at or now - shard.last_write < policy.AUTOTUNE_PAUSE:
             return None
-        rows = sum(segment.live.count for segment in shard.snapshot.segments)
-        for segment in self._indexer.untuned():
-            if policy.deserves_autotuning(segment.live.count, rows, self._limits):
-                return self._autotune_job(segment)
-        return None
+        segment = self._to_autotune()
+        return self._autotune_job(segment) if segment else None
 
     def next_check(self) -> jobs.Job | None:
         segments, now = self._shard.snapshot.segments, time.monotonic()
@@ -169,7 +175,7 @@ class Optimizer:
             self._hurry_until = time.monotonic() + seconds + 1
             failures = self._failures
             self._retry_at = min(self._retry_at, time.monotonic() + 0.5)
-            self._scheduler.wake()
+            self._scheduler.wake(self)
             done = self._changed.wait_for(
                 lambda: self._closed.is_set() or self._is_indexed(position), seconds
             )
@@ -261,6 +267,13 @@ class Optimizer:
         return jobs.MergeJob(
             self._writer, self._indexer, due.sources, due.gets_index, builder, slot
         )
+
+    def _to_autotune(self) -> Segment | None:
+        rows = sum(segment.live.count for segment in self._shard.snapshot.segments)
+        for segment in self._indexer.untuned():
+            if policy.deserves_autotuning(segment.live.count, rows, self._limits):
+                return segment
+        return None
 
     def _autotune_job(self, segment: Segment) -> jobs.Job:
         slot = self._scheduler.autotune_slot

@@ -7,15 +7,17 @@ from collections.abc import MutableSet
 from typing import Protocol
 
 from nearkin_server.memory import MemoryBudget
+from nearkin_server.shard.optimizer.active_set import POLL_SECONDS, ActiveSet
 from nearkin_server.shard.optimizer.jobs import Job
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
-
 
 class Client(Protocol):
     """A shard's optimizer, as the scheduler sees it."""
+
+    def is_idle(self) -> bool:
+        """Whether it will have no job until its shard is written to or searched."""
 
     def next_merge(self) -> Job | None: ...
 
@@ -27,7 +29,7 @@ class Client(Protocol):
 
 
 class Scheduler:
-    """Four threads that ask each client in turn for a job, and run it. An engine makes it.
+    """Four threads that ask each active client in turn for a job, and run it. An engine makes it.
 
     Two threads merge and checkpoint, and one of them at most takes a long job, so that short ones
     never wait. One autotunes, and one checks recall.
@@ -40,7 +42,7 @@ class Scheduler:
         self.long_job = threading.Lock()
         self.short_build = threading.Lock()
         self.autotune_slot = threading.Lock()
-        self._clients: list[Client] = []
+        self._clients = ActiveSet[Client](lambda client: client.is_idle())
         self._closed = False
         self._woken = threading.Condition()
         self._threads = [
@@ -52,20 +54,21 @@ class Scheduler:
             thread.start()
 
     def add(self, client: Client) -> None:
-        with self._woken:
-            self._clients = [*self._clients, client]
+        self._clients.add(client)
 
     def remove(self, client: Client) -> None:
-        with self._woken:
-            self._clients = [other for other in self._clients if other is not client]
+        self._clients.remove(client)
 
-    def wake(self) -> None:
+    def wake(self, client: Client) -> None:
+        """Ask a client for jobs now."""
+        self._clients.activate(client)
         with self._woken:
             self._woken.notify_all()
 
     def close(self) -> None:
-        self._closed = True
-        self.wake()
+        with self._woken:
+            self._closed = True
+            self._woken.notify_all()
         for thread in self._threads:
             thread.join()
 
@@ -75,15 +78,15 @@ class Scheduler:
             if not self._round(ask, failing):
                 with self._woken:
                     if not self._closed:
-                        self._woken.wait(_POLL_SECONDS)
+                        self._woken.wait(POLL_SECONDS)
 
     def _round(self, ask: str, failing: MutableSet[Client]) -> bool:
-        """Give each client a turn, and tell whether any had work.
+        """Give each active client a turn, and tell whether any had work.
 
         One that fails is asked again in the next round, but logged only when it starts to fail.
         """
         worked = False
-        for client in self._clients:
+        for client in self._clients.active():
             try:
                 if job := getattr(client, ask)():
                     client.run(job)

@@ -98,6 +98,8 @@ class Sqlite:
             try:
                 self._connect().executescript("PRAGMA incremental_vacuum")
                 self._empty_wal("TRUNCATE", _TIDY_WAIT_SECONDS)
+                # Each idle collection would otherwise keep up to 2 MB of cached pages.
+                self._execute("PRAGMA shrink_memory")
             finally:
                 self._announce()
 
