@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nearkin import InvalidArgument
-from nearkin.core import wire
+from nearkin.core import limits, wire
 from nearkin.core.columns import as_column, check_cells, convert_column
 from nearkin.v1 import data_pb2
 from nearkin_server.segment.columns import Layer
@@ -141,9 +141,13 @@ def through_arrow(column, type, name):
     return from_arrow(converted(to_arrow(column), type, name))
 
 
-@pytest.mark.parametrize("type", ["int", "float", "string", "list", "int_list"])
+@pytest.mark.parametrize("type", ["int", "float", "string", "list", "int_list", "json"])
 def test_a_shortcut_converts_as_python_does(type):
     texts = ["7", "-7", "007", "0x7", "+7", " 7", "7\n", "7.0", "4.35", "1e3", "1e999", "nan", ".5"]
+    texts += ["null", " null", "[null]", "NaN", "[1,]", '{"a": [1, "é"]}', "\ufeff1", '"\t"', "1 2"]
+    texts += [r'"\ud800"', r'{"\udc00": 1}', r'"\ud83d\ude00"', f"[{-(2**63) - 1}]", "1" * 30]
+    texts += ["[\n" * depth + "]" * depth for depth in (limits.JSON_DEPTH, limits.JSON_DEPTH + 1)]
+    texts += ['"' + "é" * (limits.JSON_LENGTH - spare) + '"' for spare in (1, 2)]
 
     def outcome(convert, cell):
         try:
@@ -153,3 +157,11 @@ def test_a_shortcut_converts_as_python_does(type):
 
     for cell in [*texts, "", str(2**53 + 1), str(2**63), "-0", True, -(2**63)]:
         assert outcome(through_arrow, cell) == outcome(convert_column, cell)
+
+
+@given(st.lists(st.none() | st.datetimes() | st.sampled_from([datetime.min, datetime.max])))
+def test_times_become_iso_text(times):
+    times = [datetime(1970, 1, 1), *times]
+    expected = [time and time.isoformat(timespec="microseconds") + "Z" for time in times]
+    for convert in (convert_column, through_arrow):
+        assert convert(as_column(times, "x"), "string", "x").to_list() == expected

@@ -10,10 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from nearkin.core.columns import ColumnType, check_cells, convert_column
+from nearkin.core import limits
+from nearkin.core.columns import ColumnType, check_cells, convert_column, json_text
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type_of
@@ -22,6 +24,7 @@ from nearkin_server.storage.arrow import ARROW_TYPES, from_arrow, to_arrow, type
 CONVERTED_ROWS = 1 << 14
 # A number as JSON spells it, with too few digits to overflow or to be a rounded integer.
 _PLAIN_NUMBER = r"^-?(0|[1-9]\d{0,14})(\.\d{1,20})?$"
+_LONG_NUMBER_OR_MANY_BRACKETS = r"\d{19}|^(?:[^\[{]*[\[{])" + f"{{{limits.JSON_DEPTH}}}"
 
 
 def retyped(column: StoredColumn, type: ColumnType, live: Mask | None) -> StoredColumn:
@@ -72,6 +75,28 @@ def _read_times(texts: Any, arrow_type: Any) -> Any:
     return times
 
 
+def _write_times(times: Any, arrow_type: Any) -> Any:
+    texts = times.view(pa.timestamp("us")).cast(arrow_type)  # 2026-05-01 12:00:00.000000
+    texts = pc.binary_replace_slice(texts, 10, 11, "T")
+    return pc.binary_replace_slice(texts, 26, 26, "Z")
+
+
+def _read_json(texts: Any, arrow_type: Any) -> Any:
+    """orjson checks the syntax. Only a cell that may be beyond a limit gets the full check."""
+    cells = texts.drop_null()
+    is_near_limit = pc.or_(
+        pc.greater(pc.binary_length(cells), limits.JSON_LENGTH),
+        pc.match_substring_regex(cells, _LONG_NUMBER_OR_MANY_BRACKETS),
+    )
+    try:
+        for text in cells.filter(is_near_limit).to_pylist():
+            json_text.check(text)
+        has_null = None in map(orjson.loads, cells.to_numpy(zero_copy_only=False))
+    except ValueError:
+        return None
+    return None if has_null else texts.view(arrow_type)
+
+
 def _listed(items: Any, arrow_type: Any) -> Any:
     offsets = np.concatenate([[0], np.asarray(items.is_valid()).cumsum()])
     return pa.LargeListArray.from_arrays(
@@ -91,6 +116,8 @@ _SHORTCUTS: dict[tuple[ColumnType, ColumnType], Callable[[Any, Any], Any]] = {
     ("int", "int_list"): _listed,
     ("string", "float"): _read_floats,
     ("string", "int"): _read_integers,
+    ("string", "json"): _read_json,
     ("string", "list"): _listed,
     ("string", "timestamp"): _read_times,
+    ("timestamp", "string"): _write_times,
 }
