@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from nearkin.core.columns import ID, Column, objects
+from nearkin.core.columns import ID, Column
 from nearkin.core.vectors import Floats
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import Slot, cached_property, slots
@@ -28,6 +28,24 @@ class IdIndex(NamedTuple):
     keys: Ints
     #: None if the ids are ascending numbers, so that their column is its own index.
     rows: Ints | None
+
+
+class WantedIds:
+    """Ids that one thread looks for in each of several segments."""
+
+    def __init__(self, column: Column) -> None:
+        self.column = column
+
+    @cached_property
+    def sorted_keys(self) -> tuple[Ints, Ints]:
+        """Their keys in an `IdIndex`, and the place of each among the ids.
+
+        Keys that are in order are found several times faster, as each lies near the one before.
+        """
+        values = self.column.values
+        keys = values if self.column.type == "int" else _hashes(values.tolist())
+        order = keys.argsort()
+        return keys[order], order
 
 
 class SegmentData:
@@ -67,33 +85,35 @@ class SegmentData:
             return self.sample_keys
         return self.keys.get(name) or StoredColumn.of(pa.nulls(self.size))
 
-    def find(self, ids: Column) -> Ints:
+    def find(self, ids: WantedIds) -> Ints:
         """The last row of each id, live or not, or -1. No earlier one can be live."""
         keys, rows = self.id_index
-        wanted = ids.values if ids.type == "int" else _hashes(ids.values.tolist())
-        places = keys.searchsorted(wanted)
-        found = places.copy() if rows is None else rows.take(places, mode="clip")
-        found[keys.take(places, mode="clip") != wanted] = -1
-        pending = (found >= 0).nonzero()[0] if ids.type == "string" else ()
-        while len(pending) and rows is not None:  # strings can share a hash
-            pending = pending[self.keys[ID].take(found[pending]).values != ids.values[pending]]
-            found[pending] = -1
-            places[pending] += 1
-            pending = pending[places[pending] < len(keys)]
-            pending = pending[keys[places[pending]] == wanted[pending]]
-            found[pending] = rows[places[pending]]
+        wanted, owners = ids.sorted_keys
+        found, places = np.full(len(wanted), -1), keys.searchsorted(wanted)
+        is_match = keys.take(places, mode="clip") == wanted
+        while len(owners := owners[is_match]):
+            wanted, places = wanted[is_match], places[is_match]
+            found[owners] = own = places if rows is None else rows[places]
+            if ids.column.type == "int":
+                break
+            # Strings can share a hash, so the search for some may go on at the next place.
+            is_other = self.keys[ID].take(own).values != ids.column.values[owners]
+            found[owners[is_other]] = -1
+            places += 1
+            is_match = is_other & (places < len(keys)) & (keys.take(places, mode="clip") == wanted)
         return found
 
     def row_of(self, id: int | str) -> int:
         """As `find` for one id, in a fraction of the time."""
         keys, rows = self.id_index
         key = id if isinstance(id, int) else _hash(id)
-        place = keys.searchsorted(key)
-        if place == len(keys) or keys.item(place) != key:
-            return -1
-        if isinstance(id, int):
-            return int(place if rows is None else rows.item(place))
-        return int(SegmentData.find(self, Column("string", objects([id])))[0])
+        place = int(keys.searchsorted(key))
+        while place < len(keys) and keys.item(place) == key:
+            row: int = place if rows is None else rows.item(place)
+            if isinstance(id, int) or self.keys[ID].array[row].as_py() == id:
+                return row
+            place += 1
+        return -1
 
     def prepare(self) -> None:
         """Do now what the first lookup by id would have to."""

@@ -15,7 +15,7 @@ from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import StoredColumn, sorted_distinct
-from nearkin_server.segment.data import SegmentData
+from nearkin_server.segment.data import SegmentData, WantedIds
 from nearkin_server.segment.filters import Condition
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.matching import KeptRows, Matcher
@@ -92,7 +92,7 @@ class Segment:
             sizes += self.column(name).text_bytes(rows)
         return sizes
 
-    def find(self, ids: Column) -> Ints:
+    def find(self, ids: WantedIds) -> Ints:
         """The live row of each id, or -1."""
         return self.live.only_live(self.data.find(ids))
 

@@ -15,6 +15,7 @@ from nearkin.core.schema import Points, Settings
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import Layer, StoredColumn
+from nearkin_server.segment.data import WantedIds
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.segment import Segment, SegmentData
 from nearkin_server.segment.sizes import bytes_in
@@ -153,9 +154,9 @@ class _TailData(SegmentData):
         points = vectors if arrays.points is arrays.vectors else arrays.points[:size]
         super().__init__(vectors, Vectors.of(points, arrays.lengths[:size], settings), keys)
 
-    def find(self, ids: Column) -> Ints:
-        found = map(self.arrays.rows.get, ids.values.tolist(), repeat(-1))
-        rows = np.fromiter(found, np.int64, ids.size)
+    def find(self, ids: WantedIds) -> Ints:
+        found = map(self.arrays.rows.get, ids.column.values.tolist(), repeat(-1))
+        rows = np.fromiter(found, np.int64, ids.column.size)
         # The dictionary has lost the row of an id that a later version has written again.
         return rows if rows.max(initial=-1) < self.size else super().find(ids)
 

@@ -14,6 +14,7 @@ from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal
 from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import digest, sorted_distinct
+from nearkin_server.segment.data import WantedIds
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.segment.filters.boosts import compile_boost
 from nearkin_server.segment.segment import Segment
@@ -122,13 +123,14 @@ class Snapshot:
         """Which of the ids are live, and where those are."""
         if ids.size == 1:
             return self._locate_one(ids.values.item())
+        wanted = WantedIds(ids)
         if len(self.segments) == 1 and ids.size:
-            rows = self.segments[0].find(ids)
+            rows = self.segments[0].find(wanted)
             found = rows >= 0
             return found, Places(0, rows[found])
         segments, rows = np.zeros(ids.size, np.int64), np.full(ids.size, -1)
         for number, segment in enumerate(self.segments if ids.size else ()):
-            own = segment.find(ids)
+            own = segment.find(wanted)
             segments[own >= 0] = number
             np.maximum(rows, own, out=rows)
         found = rows >= 0
