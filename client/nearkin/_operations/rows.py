@@ -216,7 +216,8 @@ def _write(
 def _in_parts(
     handle: Handle, method: str, build: Callable[[str, slice], Any], batch: Batch
 ) -> Operation[list[Any]]:
-    runs = split(batch.check_sizes().row_bytes())
+    # One row cannot be split, so it is not measured.
+    runs = [_ALL] if batch.check_sizes().size == 1 else split(batch.row_bytes())
     if len(runs) == 1:
         return [(yield Rpc(method, build(handle.name, _ALL)))]
     uid, schema = yield from pin(handle.name)

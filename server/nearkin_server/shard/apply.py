@@ -53,9 +53,10 @@ def apply(snapshot: Snapshot, entry: Entry, claimed: Container[SegmentData]) -> 
     if len(places.rows):
         for number, rows in places.by_segment()[0]:
             if entry.action == "update":
-                is_own = np.broadcast_to(places.segments == number, len(places.rows))
-                cells = batch.take(np.flatnonzero(found)[is_own]).columns
-                changes = {name: column for name, column in cells.items() if name != ID}
+                own = found.nonzero()[0]
+                if len(rows) < len(own):
+                    own = own[places.segments == number]
+                changes = {name: c.take(own) for name, c in batch.columns.items() if name != ID}
                 segments[number] = segments[number].changed(rows, changes)
             else:
                 segments[number] = segments[number].without(rows)
