@@ -171,11 +171,17 @@ class _Examples(NamedTuple):
         if is_lone(lists) or (is_sparse(lists) and lists.ndim != 2):
             raise InvalidArgument(f"{what} must have a list of examples for each user")
         check_ordered(lists, what)
+        if what == "positive" and is_sparse(lists) and (lists.tocsr().data < 0).any():
+            raise InvalidArgument(
+                "positive has values below 0, which would count as likes; "
+                "pass positive=ratings > 0 and negative=ratings < 0"
+            )
         lists = lists if hasattr(lists, "shape") or hasattr(lists, "__len__") else list(lists)
         examples: Column | Matrix
         if _has_vectors(lists):
             examples, bounds = _stacked(lists, what)
         else:
+            _refuse_bytes(lists, what, "vectors[:, None]")
             examples, bounds = Lists.of(lists, what)
         if weights is None:
             return cls(what, examples, bounds, None)
@@ -273,7 +279,17 @@ def _ids_or_vectors(examples: Any, what: str) -> Column | Matrix:
     has_rows = array.dtype == object and array.size and _is_row(array.flat[0])
     if array.size and (array.ndim > 1 or array.dtype.kind == "f" or has_rows):
         return as_matrix(examples, what)
+    _refuse_bytes(examples, what, "[vector]")
     return as_ids(examples if array.size else [], what)
+
+
+def _refuse_bytes(ids: Any, what: str, as_vectors: str) -> None:
+    """Stored vectors of bytes come back as such arrays, and read as ids would find other rows."""
+    if isinstance(ids, np.ndarray) and ids.size and ids.dtype in (np.int8, np.uint8):
+        raise InvalidArgument(
+            f"{what} is an array of {ids.dtype}, which could be ids or vectors; "
+            f"pass {as_vectors} for vectors, or .tolist() for ids"
+        )
 
 
 def _is_row(cell: object) -> bool:

@@ -177,6 +177,27 @@ def test_examples_come_in_any_form(local):
             shop.recommend(form)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_stored_vector_of_bytes_is_not_taken_for_ids(local, dtype):
+    shop = local.create_collection("bytes", 2, dtype=dtype)
+    shop.add([[1, 2], [50, 50], [60, 60], [1, 3]])
+    vectors = shop.get([0]).vectors
+    with pytest.raises(InvalidArgument, match="could be ids or vectors"):
+        shop.recommend(vectors[0])
+    with pytest.raises(InvalidArgument, match="could be ids or vectors"):
+        shop.recommend_batch(vectors)
+    assert shop.recommend([vectors[0]], k=2).ids.tolist() == [[0, 3]]
+    assert shop.recommend_batch(vectors[:, None], k=2).ids.tolist() == [[0, 3]]
+
+
+def test_dislikes_in_a_sparse_matrix_are_not_taken_for_likes(local):
+    shop, ratings = local.create_collection("line", 1), sparse.csr_array([[0, 1, 0, -1, 0]])
+    shop.add(np.arange(5.0)[:, None])
+    with pytest.raises(InvalidArgument, match="below 0"):
+        shop.recommend_batch(ratings)
+    assert shop.recommend_batch(ratings > 0, ratings < 0, k=1).ids.tolist() == [[0]]
+
+
 def test_searches_return_all_fields_and_vectors(line):
     for hits in (
         line.search([1], k=2, fields=True, vectors=True),
