@@ -68,7 +68,7 @@ def _report(out: Output, rows: dict[str, int]) -> None:
 
 
 def check(
-    data: Annotated[Path, typer.Option(help="A data directory that no server has open.")] = Path(
+    data: Annotated[Path, typer.Option(help="A data directory; a server may be using it.")] = Path(
         "nearkin-data"
     ),
     json: Json = False,

@@ -19,6 +19,8 @@ class _Entry(NamedTuple):
     name: str
     #: With this, each option can also be set by a variable.
     variable_prefix: str | None = None
+    #: With this, `--data` works beside a writer, and never upgrades or changes the directory.
+    only_reads: bool = False
 
 
 #: In the order of the help.
@@ -27,23 +29,23 @@ COMMANDS = {
     "serve": _Entry("serve", "serve", "NEARKIN_SERVE"),
     "demo": _Entry("demo", "demo"),
     "import": _Entry("files", "import_file"),
-    "export": _Entry("files", "export"),
-    "list": _Entry("collections", "list_collections"),
-    "info": _Entry("collections", "info"),
+    "export": _Entry("files", "export", only_reads=True),
+    "list": _Entry("collections", "list_collections", only_reads=True),
+    "info": _Entry("collections", "info", only_reads=True),
     "alter": _Entry("collections", "alter"),
     "rename": _Entry("collections", "rename"),
     "alias": _Entry("collections", "alias"),
     "delete": _Entry("collections", "delete"),
     "drop": _Entry("collections", "drop"),
     "optimize": _Entry("collections", "optimize"),
-    "search": _Entry("queries", "search"),
-    "recommend": _Entry("queries", "recommend"),
-    "classify": _Entry("queries", "classify"),
-    "regress": _Entry("queries", "regress"),
+    "search": _Entry("queries", "search", only_reads=True),
+    "recommend": _Entry("queries", "recommend", only_reads=True),
+    "classify": _Entry("queries", "classify", only_reads=True),
+    "regress": _Entry("queries", "regress", only_reads=True),
     "evaluate": _Entry("reports", "evaluate"),
     "learn": _Entry("reports", "learn"),
-    "audit": _Entry("reports", "audit"),
-    "backup": _Entry("backups", "backup"),
+    "audit": _Entry("reports", "audit", only_reads=True),
+    "backup": _Entry("backups", "backup", only_reads=True),
     "restore": _Entry("backups", "restore"),
     "check": _Entry("backups", "check"),
     "cluster": _Entry("cluster", "app"),
@@ -60,7 +62,7 @@ def _load(name: str) -> Any:
         takes_session = "session" in command.__annotations__
         settings = {"auto_envvar_prefix": entry.variable_prefix}
         app.command(name, context_settings=settings)(
-            connected(command) if takes_session else command
+            connected(command, entry.only_reads) if takes_session else command
         )
     return get_group(app).commands[name]
 

@@ -49,6 +49,7 @@ def evaluate(
     """Find the best k and vote, by predicting stored rows from the others."""
     from nearkin_server.cli.where import parse_where
 
+    session.only_reads = not apply
     check_new(plot, force=True)
     if plot and not find_spec("matplotlib"):
         raise FailedPrecondition('--plot needs the "plot" extra of nearkin')

@@ -63,6 +63,8 @@ class Session:
         self.out = Output(json)
         #: Whether the command may make a new data directory.
         self.creates = False
+        #: Whether a data directory is opened read-only.
+        self.only_reads = False
         self._server, self._data = server, data
         self._access: dict[str, Any] = {
             "api_key": api_key,
@@ -82,7 +84,7 @@ class Session:
             return nearkin.Client((self._server or "localhost:7464").split(","), **self._access)
         if not (self.creates or (self._data / "FORMAT").exists()):
             raise NotFound(f"{self._data} is not a nearkin data directory")
-        return nearkin.open(self._data)
+        return nearkin.open(self._data, read_only=self.only_reads)
 
     def collection(self, name: str | None) -> "nearkin.Collection":
         if name is None:
@@ -97,7 +99,7 @@ class Session:
             self.db.close()
 
 
-def connected(command: Callable[..., None]) -> Callable[..., None]:
+def connected(command: Callable[..., None], only_reads: bool) -> Callable[..., None]:
     """Replace a command's session, and any `ReadOptions`, with the options that make one."""
     own = inspect.signature(command).parameters
     groups = {
@@ -109,6 +111,7 @@ def connected(command: Callable[..., None]) -> Callable[..., None]:
     def run(**options: Any) -> None:
         for name, group in groups.items():
             options[name] = group(**{option: options.pop(option) for option in shared[name]})
+        options["session"].only_reads = only_reads
         try:
             command(**options)
         finally:
