@@ -87,4 +87,5 @@ class Commands(TyperGroup):
     """The group that `nearkin` itself is."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings | {"commands": _Loaded()})
+        settings["commands"] = _Loaded()
+        super().__init__(**settings)
