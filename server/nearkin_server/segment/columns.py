@@ -12,7 +12,7 @@ from nearkin.core.columns import DTYPES, Column, ColumnType, concatenate, nulls
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.sizes import CELL_BYTES
-from nearkin_server.storage.arrow import from_arrow, offsets, to_arrow, type_of
+from nearkin_server.storage.arrow import from_arrow, from_mask, offsets, to_arrow, type_of
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
 # A patch is folded into the layer below it once it is this fraction of that layer's size.
@@ -130,6 +130,16 @@ class StoredColumn:
             picks[patch.rows] = start + np.arange(patch.size)
             start += patch.size
         return pa.concat_arrays([function(layer) for layer in self.layers]).take(picks)
+
+    def test(self, function: Callable[[Layer], Any]) -> Any:
+        """As `map`, for booleans, which can be replaced in far less time than they are picked."""
+        base, *patches = self.layers
+        verdicts = function(base)
+        for patch in patches:
+            is_patched = np.zeros(base.size, bool)
+            is_patched[patch.rows] = True
+            verdicts = pc.replace_with_mask(verdicts, from_mask(is_patched), function(patch))
+        return verdicts
 
     def take(self, rows: Ints) -> Column:
         if len(self.layers) == 1:

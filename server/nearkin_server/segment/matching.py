@@ -20,6 +20,7 @@ from nearkin_server.segment.filters import Condition
 from nearkin_server.segment.filters.conditions import matches
 from nearkin_server.segment.filters.indexes import indexed_rows
 from nearkin_server.segment.live import ListedRows, LiveRows
+from nearkin_server.storage.arrow import to_mask
 
 _FEW_ROWS = 4096
 # A filter that finds more than this share of the rows is quicker as a pass than from an index.
@@ -95,9 +96,9 @@ class Matcher:
             workers.leave_event_loop()
         mask = np.ones(self.data.size, bool)
         if condition:
-            mask &= np.asarray(condition.evaluate(self._column).fill_null(False))
+            mask &= to_mask(condition.evaluate(self._column))
         if having is not None:
-            mask &= np.asarray(self._column(having).map(lambda layer: layer.array.is_valid()))
+            mask &= to_mask(self._column(having).test(lambda layer: layer.array.is_valid()))
         return mask
 
     def _column(self, name: str) -> StoredColumn:

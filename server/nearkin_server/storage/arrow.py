@@ -14,7 +14,7 @@ from nearkin.core.columns import (
     nulls,
     objects,
 )
-from nearkin_server.arrays import Ints
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.storage.column_types import COLUMN_TYPES
 
 ARROW_TYPES = {type: stored.arrow for type, stored in COLUMN_TYPES.items()}
@@ -49,6 +49,20 @@ def from_arrow(array: Any) -> Column:
     if present is not None:
         array = array.fill_null(np.zeros((), DTYPES[type]).item())
     return Column(type, array.to_numpy(zero_copy_only=False), present)
+
+
+def to_mask(verdicts: Any) -> Mask:
+    """Where an array of booleans is true, in a tenth of the time that Arrow takes to say."""
+    if not len(verdicts):
+        return np.zeros(0, bool)
+    verdicts = verdicts.fill_null(False) if verdicts.null_count else verdicts
+    bits, end = np.frombuffer(verdicts.buffers()[1], np.uint8), verdicts.offset + len(verdicts)
+    return np.unpackbits(bits, count=end, bitorder="little")[verdicts.offset :].view(bool)
+
+
+def from_mask(mask: Mask) -> Any:
+    bits = pa.py_buffer(np.packbits(mask, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(mask), [None, bits])
 
 
 def offsets(array: Any) -> Ints:

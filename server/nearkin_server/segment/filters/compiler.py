@@ -17,7 +17,7 @@ from nearkin_server.segment.columns import Layer, digest
 from nearkin_server.segment.filters.conditions import COMPARISONS, Columns, Condition, Test
 from nearkin_server.segment.filters.formulas import Cells, compile_formula, fields_of, type_at
 from nearkin_server.segment.filters.json_paths import values_at
-from nearkin_server.storage.arrow import to_arrow
+from nearkin_server.storage.arrow import from_mask, to_arrow
 
 _ARROW_COMPARISONS = {
     "eq": pc.equal,
@@ -68,7 +68,7 @@ def _compile_test(where: FieldTest, type: ColumnType) -> Condition:
         (field, test.operator, digest(test.values)),
         (field, test.operator, test.values.type),
         (field,),
-        lambda column: column(field).map(lambda layer: _evaluate(layer.array, test)),
+        lambda column: column(field).test(lambda layer: _evaluate(layer.array, test)),
         test=test,
     )
 
@@ -137,7 +137,7 @@ def _compile_path_test(where: FieldTest) -> Condition:
         (field, path, operator, digest(values)),
         (field, path, operator),
         (field,),
-        lambda column: column(field).map(evaluate),
+        lambda column: column(field).test(evaluate),
         at_path=(path, tests),
     )
 
@@ -177,7 +177,8 @@ def _compile_comparison(where: Comparison, schema: Schema) -> Condition:
             first, second = left.values(Cells(column)), right.values(Cells(column))
         is_known = np.isfinite(first) & np.isfinite(second)
         is_known = np.broadcast_to(is_known, column(fields[0]).layers[0].size)
-        return pa.array(COMPARISONS[where.operator](first, second) & is_known, mask=~is_known)
+        holds = from_mask(COMPARISONS[where.operator](first, second) & is_known)
+        return pc.if_else(from_mask(is_known), holds, None)
 
     key = where.operator, left.key(False), right.key(False)
     return Condition(key, ("comparison", fields), fields, evaluate)

@@ -24,7 +24,7 @@ from nearkin_server.segment.columns import Layer, StoredColumn
 from nearkin_server.segment.filters.conditions import Columns, Condition, matches
 from nearkin_server.segment.filters.derived import derived
 from nearkin_server.segment.filters.json_paths import values_at
-from nearkin_server.storage.arrow import from_arrow, to_arrow
+from nearkin_server.storage.arrow import from_arrow, to_arrow, to_mask
 
 _EARTH_RADIUS_KM = 6371.0088
 _MICROSECONDS = 1e6
@@ -51,7 +51,7 @@ class Cells(NamedTuple):
 
     def matches(self, condition: Condition) -> Mask:
         if self.rows is None:
-            return np.asarray(condition.evaluate(self.column).fill_null(False))
+            return to_mask(condition.evaluate(self.column))
         cells = {name: self.column(name).take(self.rows) for name in condition.fields}
         return matches([condition], cells)
 
