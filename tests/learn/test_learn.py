@@ -14,7 +14,7 @@ from nearkin import AlreadyExists, FailedPrecondition, InvalidArgument, NotFound
 from nearkin.core.rpc import Rpc
 from nearkin.v1 import learn_pb2
 from nearkin.v1.evaluate_pb2 import SetDefaultVoteRequest
-from nearkin_server.predict import left_out
+from nearkin_server.predict import hashing
 from nearkin_server.service import archive
 from tests import support
 
@@ -150,9 +150,9 @@ def test_features_of_any_size_are_learned(local, rng, unit):
 
 def test_which_rows_are_held_out_never_changes():
     rows = np.array([[0.0, 1], [-0.0, 1], [np.nan, 2], [-np.nan, 2], [3, 1e30]])
-    keys = left_out.row_keys(rows)
+    keys = hashing.row_keys(rows)
     assert (keys >> np.uint64(48)).tolist() == [9817, 9817, 33521, 33521, 40043]
-    assert np.array_equal(left_out.row_keys(rows[:4].astype(np.float16)), keys[:4])
+    assert np.array_equal(hashing.row_keys(rows[:4].astype(np.float16)), keys[:4])
 
 
 def test_balanced_scoring_and_learning_again(local, rng):

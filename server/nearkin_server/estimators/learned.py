@@ -14,7 +14,7 @@ from nearkin.scale import Scale
 from nearkin_server import workers
 from nearkin_server.arrays import Ints
 from nearkin_server.predict import learning
-from nearkin_server.predict.left_out import is_held_out, row_keys
+from nearkin_server.predict.hashing import is_held_out, row_keys
 from nearkin_server.predict.scoring import SCORINGS
 from nearkin_server.predict.votes import Task
 

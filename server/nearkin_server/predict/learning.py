@@ -15,15 +15,8 @@ from nearkin_server.index.searcher import Goal, Searcher
 from nearkin_server.predict import evaluation, nca, votes
 from nearkin_server.predict import scoring as scores
 from nearkin_server.predict.evaluation import Rule
-from nearkin_server.predict.left_out import (
-    Candidates,
-    Keys,
-    LeftOut,
-    Voters,
-    checked_voters,
-    is_held_out,
-    leave_out,
-)
+from nearkin_server.predict.hashing import Keys, is_held_out
+from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, checked_voters, leave_out
 from nearkin_server.predict.scoring import Scoring
 from nearkin_server.predict.votes import Task
 from nearkin_server.space.metrics import METRICS

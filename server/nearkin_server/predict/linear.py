@@ -8,7 +8,7 @@ import numpy as np
 
 from nearkin.core.vectors import Floats, lengths
 from nearkin_server.arrays import Doubles, Ints, Mask, Singles
-from nearkin_server.predict.nca import descend
+from nearkin_server.predict.adam import descend
 
 _LEAST_ROWS = 500
 _MOST_WEIGHTS = 1 << 17

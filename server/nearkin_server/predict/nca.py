@@ -4,17 +4,14 @@ Each row of a random batch is predicted by a softmax vote of the others, over Eu
 Adam lowers the loss of those votes. The work is bounded whatever the size of the rows.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin_server.arrays import Doubles, Ints, Singles
-from nearkin_server.predict.left_out import Keys
-
-#: It is told the share of the work that is done, and may raise an exception to stop it.
-Progress = Callable[[float], None]
+from nearkin_server.predict.adam import Progress, descend
+from nearkin_server.predict.hashing import Keys
 
 #: A full map gives this many dimensions at most, and fewer where it would have more numbers.
 _MAPPED_DIM = 96
@@ -24,10 +21,13 @@ _WEIGHT_STEPS = 150
 # Each holds its parameters near their start, with a force that falls as the rows grow many.
 _WEIGHT_DECAY = 2
 _MATRIX_DECAY = 5
-# Keeps one hopeless row, such as a mislabelled one, from ruling the loss of a batch.
+# This keeps one hopeless row, such as a mislabelled one, from ruling the loss of a batch.
 _LEAST_SHARE = 0.01
+# A batch gets this many more rows of each small class that it is to predict.
 _MATES = 3
+# A row and its copies are put this far apart, so that they do not vote on one another.
 _FAR = np.float32(1e4)
+# Batches are drawn by where the rows lie, which is worked out anew after this many steps.
 _REMAPPED_EVERY = 100
 
 
@@ -178,22 +178,3 @@ def _principal_axes(points: Singles, most: int) -> Singles:
     for _ in range(4):
         axes = np.linalg.qr(points.T @ (points @ axes))[0]
     return axes
-
-
-def descend(
-    start: Singles,
-    gradient: Callable[[Singles, int], Singles],
-    steps: int,
-    rate: float,
-    progress: Progress,
-) -> Singles:
-    """Adam, at a rate that falls to 0."""
-    value, mean, square = start.copy(), np.zeros_like(start), np.zeros_like(start)
-    for step in range(1, steps + 1):
-        slope = gradient(value, step)
-        mean += 0.1 * (slope - mean)
-        square += 0.01 * (slope * slope - square)
-        correction = np.sqrt(1 - 0.99**step) / (1 - 0.9**step)
-        value -= float(rate * correction * (1 - step / steps)) * mean / (np.sqrt(square) + 1e-8)
-        progress(step / steps)
-    return value

@@ -10,7 +10,8 @@ from nearkin.core.schema import Batch
 from nearkin.errors import InvalidArgument
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.predict import faults, linear, votes
-from nearkin_server.predict.left_out import Voters, fingerprints, first_of
+from nearkin_server.predict.hashing import fingerprints
+from nearkin_server.predict.left_out import Voters, first_of
 from nearkin_server.predict.votes import Task
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import factorise

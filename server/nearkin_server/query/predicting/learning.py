@@ -21,8 +21,8 @@ from nearkin_server.collection.jobs import Progress
 from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import no_voters, scoring_for, with_default_vote
 from nearkin_server.predict import learning
+from nearkin_server.predict.hashing import Keys, row_keys
 from nearkin_server.predict.learning import Learned
-from nearkin_server.predict.left_out import Keys, row_keys
 from nearkin_server.predict.scoring import Scoring
 from nearkin_server.predict.votes import Task
 from nearkin_server.query import paging

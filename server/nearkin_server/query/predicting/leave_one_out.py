@@ -8,14 +8,8 @@ from nearkin.core.columns import ID, Column
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.collection.statistics_cache import StatisticsCache
 from nearkin_server.predict import votes
-from nearkin_server.predict.left_out import (
-    Candidates,
-    LeftOut,
-    Voters,
-    checked_voters,
-    fingerprints,
-    leave_out,
-)
+from nearkin_server.predict.hashing import fingerprints
+from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, checked_voters, leave_out
 from nearkin_server.query.predicting.samples import sample_rows
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import factorise

@@ -11,7 +11,7 @@ from nearkin.core.schema import Batch
 from nearkin.errors import FailedPrecondition
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.collection.vote_options import no_voters
-from nearkin_server.predict.left_out import is_held_out, row_keys
+from nearkin_server.predict.hashing import is_held_out, row_keys
 from nearkin_server.segment.columns import factorise, index_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Reader, SearchParams
