@@ -48,14 +48,8 @@ def learn_space(X: Any, truth: NDArray[Any], task: Task, metric: MetricName) -> 
         raise ValueError(f"learn=True cannot use these {len(vectors)} samples: {error}") from None
     scale = scale.with_map(found.map)
     report = Learning(
-        task=task,
-        scoring=scoring,
-        method=found.method,
+        **found.summary(),
         dim=scale.searched_dim,
-        rows=found.rows,
-        baseline=found.baseline,
-        score_before=found.score_before,
-        score=found.score,
         k=found.k,
         **found.rule._asdict(),
         importance=ranked(scale.feature_names, found.importance_by_column(scale)),

@@ -180,7 +180,7 @@ class KNeighborsClassifier(_Predictor, neighbors.KNeighborsClassifier):  # type:
         tables = []
         for classes, tally in self._tallies(X):
             tables.append(table := np.zeros((len(tally.counts), len(classes))))
-            table[np.repeat(np.arange(len(table)), tally.counts), tally.classes] = tally.shares
+            table[tally.queries, tally.classes] = tally.shares
         return tables if self.outputs_2d_ else tables[0]
 
     def _tallies(self, X: Any) -> list[tuple[NDArray[Any], votes.Tally]]:

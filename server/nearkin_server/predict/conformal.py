@@ -61,7 +61,7 @@ class ClassSupport:
     """
 
     def __init__(self, support: Tally, truth: Ints, is_random: Mask, classes: int) -> None:
-        rows = np.repeat(np.arange(len(truth)), support.counts)
+        rows = support.queries
         is_true = support.classes == truth[rows]
         nonconformity = np.zeros(len(truth))
         nonconformity[rows[is_true]] = -support.shares[is_true]
@@ -97,11 +97,10 @@ class ClassSupport:
 
 def label_sets(support: Tally, least: Doubles) -> tuple[Ints, Ints]:
     """Each set's size, and their classes in turn, likeliest first. `least` is by class."""
-    queries = len(support.counts)
     kept = support.shares >= least[support.classes] * (1 - 1e-12)  # Sums round by their order.
-    rows = np.repeat(np.arange(queries), support.counts)[kept]
+    rows = support.queries[kept]
     order = np.lexsort((-support.shares[kept], rows))
-    return np.bincount(rows, minlength=queries), support.classes[kept][order]
+    return np.bincount(rows, minlength=len(support.counts)), support.classes[kept][order]
 
 
 class Errors(NamedTuple):

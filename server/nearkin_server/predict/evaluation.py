@@ -144,7 +144,7 @@ def choose(
     With them, k = 1 is perfect for data that was loaded twice. Without them, a vote could win
     that obeys a lone copy, though equal rows of a table often have different labels.
     """
-    task: Task = "regress" if scoring == "r2" else "classify"
+    task = scores.task_scored_by(scoring)
     others, non_duplicates, has_copy = voters
     rules = _rules_to_try(task, scoring, non_duplicates.distances, weighted)
     without = with_copies = _predictions(task, non_duplicates, rules, class_weights)

@@ -18,7 +18,6 @@ from nearkin_server.predict.evaluation import Rule
 from nearkin_server.predict.hashing import Keys, is_held_out
 from nearkin_server.predict.left_out import Candidates, LeftOut, Voters, checked_voters, leave_out
 from nearkin_server.predict.scoring import Scoring
-from nearkin_server.predict.votes import Task
 from nearkin_server.space.metrics import METRICS
 from nearkin_server.space.vectors import Queries, Vectors
 
@@ -43,6 +42,7 @@ _TEMPERATURES = (0.1, 0.25, 0.5, 1, 2, 4, 16)
 class Learned(NamedTuple):
     """What `learn` finds. Every score is of rows that no fit saw."""
 
+    scoring: Scoring
     method: Method
     #: None if the plain space is kept.
     map: LearnedMap | None
@@ -56,6 +56,18 @@ class Learned(NamedTuple):
     #: The best vote in the space that is kept.
     k: int
     rule: Rule
+
+    def summary(self) -> dict[str, Any]:
+        """The fields that the SDK's `Learning` and the contract's `LearnReport` have alike."""
+        return {
+            "task": scores.task_scored_by(self.scoring),
+            "scoring": self.scoring,
+            "method": self.method,
+            "rows": self.rows,
+            "baseline": self.baseline,
+            "score_before": self.score_before,
+            "score": self.score,
+        }
 
     def importance_by_column(self, scale: Scale | None) -> list[float]:
         """A column of a table can have many features. `scale` is the one that has the map."""
@@ -131,7 +143,7 @@ class _Judge:
 
     def __init__(self, truth: NDArray[Any], keys: Keys, scoring: Scoring, rows: Ints) -> None:
         self.rows, self._scoring = rows, scoring
-        self._task: Task = "regress" if scoring == "r2" else "classify"
+        self._task = scores.task_scored_by(scoring)
         self._all_truth, self._truth, self._keys = truth, truth[rows], keys
         self.class_weights: Doubles | None = None
         self._emphasis = np.ones(len(rows))
@@ -178,6 +190,7 @@ class _Judge:
         after: _Verdict,
     ) -> Learned:
         return Learned(
+            scoring=self._scoring,
             method=method,
             map=map,
             importance=importance,
@@ -218,7 +231,7 @@ class _Judge:
                 table.append(np.square(votes.average(voters.values, weights)[0] - self._truth))
                 continue
             tally = votes.tally(voters.values, weights, "nearest")
-            rows = np.repeat(np.arange(len(self.rows)), tally.counts)
+            rows = tally.queries
             terms = tally.shares * (tally.shares - 2 * (tally.classes == self._truth[rows]))
             table.append(1 + np.bincount(rows, terms))
         losses = (np.array(table) * self._emphasis)[:, :, None]

@@ -19,6 +19,10 @@ SCORINGS: dict[Task, tuple[Scoring, ...]] = {
 BY_CLASS: tuple[Scoring, ...] = ("balanced_accuracy", "f1_macro")
 
 
+def task_scored_by(scoring: Scoring) -> Task:
+    return next(task for task, own in SCORINGS.items() if scoring in own)
+
+
 def losses(scoring: Scoring, guesses: NDArray[Any], truth: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(np.square(guesses - truth) if scoring == "r2" else guesses != truth)
 

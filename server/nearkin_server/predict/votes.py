@@ -25,6 +25,11 @@ class Tally(NamedTuple):
     classes: Ints
     shares: Doubles
 
+    @property
+    def queries(self) -> Ints:
+        """The query that each of `classes` belongs to."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
 
 def weights(distances: Doubles, vote: Vote, temperature: float | None = None) -> Doubles:
     """Each voter's weight, scaled so that the nearest has 1."""

@@ -83,7 +83,10 @@ class Monitor:
         code = result.code if isinstance(result, NearkinError) else 0
         if self.is_watched:
             self._seconds[method.name].observe(seconds)
-            self.failed(method.name, code) if code else self._successes[method.name].inc()
+            if code:
+                self.failed(method.name, code)
+            else:
+                self._successes[method.name].inc()
         if seconds > self.slow_seconds and not method.waits:
             collection = getattr(request, "collection", "")[:255]
             fields = {"method": method.name, "collection": collection, "code": _CODES[code]}

@@ -1,6 +1,6 @@
 """Looking through every row for wrong labels, near-duplicates and outliers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,11 +110,8 @@ class _Survey:
         self._voting = params._replace(having=target)
         self.size = size = reader.count(params)
         columns = reader.scan(CREATED_SEQ, -1, size, params, [ID, target]).columns
-        self.ids, self.labels, self._created = (
-            columns[ID],
-            columns[target],
-            columns[CREATED_SEQ].values,
-        )
+        self.ids, self.labels = columns[ID], columns[target]
+        self._created = columns[CREATED_SEQ].values
         self._labelled = self.labels.has_value
         self._voters = int(self._labelled.sum())
         self._classes, codes = factorise(self.labels.take(self._labelled))
@@ -136,8 +133,7 @@ class _Survey:
         self.radius, self._temperature = radius or 0.0, 1.0
         if size > 1:
             sample = reader.scan(SAMPLE_KEY, -1, _SAMPLE, params, [CREATED_SEQ], vectors=True)
-            rows = self._created.searchsorted(sample.columns[CREATED_SEQ].values)
-            distances, _ = self._others(self._queries(sample), rows, params)
+            distances, _ = self._others(self._queries(sample), self._places(sample.columns), params)
             self._temperature = 4 * votes.natural_temperature(distances)
             if radius is None and self._metric.is_distance:
                 self.radius = faults.duplicate_radius(
@@ -145,12 +141,12 @@ class _Survey:
                 )
 
     def pages(self) -> Iterator[tuple[int, Batch]]:
-        step = max(
-            _NUMBERS_PER_PAGE
-            // max(self._settings.dim, self._settings.point_format.dim, 8 * self._k),
-            1,
-        )
-        for first in range(0, self.size if self.size > 1 else 0, step):
+        """Each page with the place of its first row. A lone row has no others to judge it."""
+        if self.size < 2:
+            return
+        width = max(self._settings.dim, self._settings.point_format.dim, 8 * self._k)
+        step = max(_NUMBERS_PER_PAGE // width, 1)
+        for first in range(0, self.size, step):
             after = int(self._created[first]) - 1
             yield first, self._reader.scan(CREATED_SEQ, after, step, self._params, [], vectors=True)
 
@@ -182,7 +178,7 @@ class _Survey:
                 judged = self._opinion.judge(points, self._codes[rows], rows)
                 self._chances[rows], self._is_likeliest[rows] = judged
         else:
-            self._suggested[rows] = np.median(self.labels.values[others] / 1, axis=1)
+            self._suggested[rows] = np.median(self.labels.values[others].astype(float), axis=1)
 
     def links(self) -> tuple[Ints, Ints]:
         """Pairs of rows that are near-duplicates."""
@@ -204,10 +200,8 @@ class _Survey:
         doubts[labelled] = faults.surprise(
             self._codes[labelled], suggested, *self._shares[:, labelled]
         )
-        shortfall = (suggested == self._codes[labelled]).mean() - self._is_likeliest[
-            labelled
-        ].mean()
-        if self._opinion and shortfall < _OPINION_SHORTFALL:
+        accuracy = (suggested == self._codes[labelled]).mean()
+        if self._opinion and accuracy - self._is_likeliest[labelled].mean() < _OPINION_SHORTFALL:
             odds = faults.odds_against(self._shares[1], self._chances)
             doubts = np.where(doubts > 0, odds, 0)
         is_rare = np.bincount(self._codes[labelled]) < self._k
@@ -222,12 +216,13 @@ class _Survey:
         if form.is_bits or not linear.is_feasible(rows, form.dim, classes):
             return None
         sample = self._reader.scan(SAMPLE_KEY, -1, rows, self._voting, [CREATED_SEQ], vectors=True)
-        places, queries = (
-            self._created.searchsorted(sample.columns[CREATED_SEQ].values),
-            self._queries(sample),
-        )
+        places, queries = self._places(sample.columns), self._queries(sample)
         points = self._metric.points(queries.values, queries.lengths)
         return linear.LinearOpinion(points, self._codes[places], places, classes)
+
+    def _places(self, columns: Mapping[str, Column]) -> Ints:
+        """Where these rows come in the scan."""
+        return self._created.searchsorted(columns[CREATED_SEQ].values)
 
     def _queries(self, page: Batch) -> Queries:
         assert page.matrix
@@ -236,8 +231,6 @@ class _Survey:
     def _others(self, queries: Queries, rows: Ints, params: SearchParams) -> tuple[Doubles, Ints]:
         """The distances and places of each row's neighbours, without itself."""
         found = self._reader.neighbours(queries, self._k + 1, params, [CREATED_SEQ])
-        places = self._created.searchsorted(found.columns[CREATED_SEQ].values).reshape(
-            len(rows), -1
-        )
+        places = self._places(found.columns).reshape(len(rows), -1)
         voters = Voters(found.table, places)
         return first_of(voters, places != rows[:, None], len(places[0]) - 1)[0]

@@ -57,7 +57,7 @@ def learn(engine: Engine, job: str, options: LearnOptions, progress: Progress) -
     if name in names.uids or name in names.aliases:
         raise AlreadyExists(f"{name!r} exists, and learning replaces nothing")
     [source] = engine.resolve(options.source)
-    task, scoring, learned = _fit(engine, source.reader(pinned=True), options, progress)
+    task, learned = _fit(engine, source.reader(pinned=True), options, progress)
     # Nodes keep a snapshot only while it is read, and the new collection should be up to date.
     reader = engine.collection(source.uid).reader(pinned=True)
     vote = DefaultVote(learned.k, *learned.rule)
@@ -67,14 +67,8 @@ def learn(engine: Engine, job: str, options: LearnOptions, progress: Progress) -
 
     schema = state.schema
     return {
-        "task": task,
-        "scoring": scoring,
-        "method": learned.method,
+        **learned.summary(),
         "dim": schema.settings.point_format.dim,
-        "rows": learned.rows,
-        "baseline": learned.baseline,
-        "score_before": learned.score_before,
-        "score": learned.score,
         "best": list(vote),
         "importance": learned.importance_by_column(schema.settings.scale),
         "feature_names": list(schema.feature_names),
@@ -83,7 +77,7 @@ def learn(engine: Engine, job: str, options: LearnOptions, progress: Progress) -
 
 def _fit(
     engine: Engine, reader: Reader, options: LearnOptions, progress: Progress
-) -> tuple[Task, Scoring, Learned]:
+) -> tuple[Task, Learned]:
     schema, params = _plain(reader.state.schema), SearchParams(having=options.target)
     settings = schema.settings
     if settings.row_format.is_bits:
@@ -101,7 +95,7 @@ def _fit(
     def fitting(stage: str, share: float) -> None:
         progress(stage, _FITTED * share)
 
-    return task, scoring, learning.learn(points, settings.metric, truth, keys, scoring, fitting)
+    return task, learning.learn(points, settings.metric, truth, keys, scoring, fitting)
 
 
 def _sample(

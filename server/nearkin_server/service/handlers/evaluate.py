@@ -10,7 +10,7 @@ from nearkin_server.collection import writes
 from nearkin_server.collection.engine import Engine
 from nearkin_server.collection.routing import submit
 from nearkin_server.collection.vote_options import scoring_for
-from nearkin_server.predict.scoring import SCORINGS
+from nearkin_server.predict.scoring import task_scored_by
 from nearkin_server.query.predicting import audit as auditing
 from nearkin_server.query.predicting import evaluation
 from nearkin_server.query.predicting.tasks import task_in
@@ -64,8 +64,7 @@ def evaluate(engine: Engine, request: pb.EvaluateRequest) -> Any:
 def stated_task(request: Any) -> Any:
     """A request that names a scoring has said what its target holds."""
     scoring = SCORING.name(request.scoring)
-    implied = next((task for task, own in SCORINGS.items() if scoring in own), None)
-    return wire.TASK.name(request.task) or implied
+    return wire.TASK.name(request.task) or (scoring and task_scored_by(scoring))
 
 
 def set_default_vote(engine: Engine, request: pb.SetDefaultVoteRequest) -> Any:
