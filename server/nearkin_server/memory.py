@@ -120,6 +120,9 @@ class MemoryBudget:
         memory = self._process.memory_info()
         return int(memory.rss - memory.shared)
 
+    def is_exceeded(self) -> bool:
+        return self._used_before(0) > self.limit
+
     def spare(self) -> float:
         return max(self.limit - self.used(), 0)
 
@@ -178,12 +181,23 @@ def within_budget(size: int, read: Callable[[], dict[str, Column]]) -> dict[str,
     if size <= _SMALL_READ_BYTES:
         return read()
     reservation = Reservation()
-    for reference in _budgets.valuerefs():
-        if budget := reference():
-            budget.reserve(reservation, size)
+    for budget in _live_budgets():
+        budget.reserve(reservation, size)
     columns = _ReservedColumns(read())
     columns.reservation = reservation
     return columns
+
+
+def may_keep() -> bool:
+    """Whether a large result that has just been computed may stay in a cache.
+
+    It counts as in use already. If that exceeds a budget, it is to serve only the present call.
+    """
+    return not any(budget.is_exceeded() for budget in _live_budgets())
+
+
+def _live_budgets() -> list[MemoryBudget]:
+    return [budget for reference in _budgets.valuerefs() if (budget := reference())]
 
 
 _budgets = weakref.WeakValueDictionary[int, MemoryBudget]()

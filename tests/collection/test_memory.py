@@ -1,7 +1,9 @@
 """Replies are sized before they are read, and memory that is freed can be used again."""
 
 import ctypes
+import gc
 import struct
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from functools import partialmethod
@@ -19,6 +21,8 @@ from nearkin_server.memory import MemoryBudget, release_freed, within_budget
 from nearkin_server.query import paging
 from nearkin_server.query.queries import queries_of
 from nearkin_server.segment.columns import Layer
+from nearkin_server.segment.filters import json_paths
+from nearkin_server.segment.filters.boosts import SegmentBoost
 from nearkin_server.service import archive
 from nearkin_server.shard.partition import shard_of
 from nearkin_server.shard.protocol import SearchParams
@@ -68,6 +72,37 @@ def test_a_large_read_needs_room_while_pages_and_deletes_go_on(local, shop):
     with pytest.raises(nearkin.ResourceExhausted, match="memory budget"):
         shop.search([[0]] * 4, ROWS, fields=["text"])
     assert sum(map(len, shop.scan())) == shop.delete(where=col("id") >= 0) == ROWS
+
+
+@pytest.mark.parametrize("kind", ["path", "ranking"])
+def test_parsed_paths_and_boost_rankings_are_kept_only_within_the_budget(local, monkeypatch, kind):
+    monkeypatch.setattr("nearkin_server.shard.optimizer.scheduler.Scheduler.add", lambda *_: None)
+    shop, sales = local.create_collection("shop", 1, index="flat"), np.arange(5000)
+    cells = {"sales": sales, "attrs": [{"n": n} for n in sales.tolist()]}
+    shop.upsert(sales, sales[:, None], metadata=cells)
+    owner, name = (json_paths, "_extract") if kind == "path" else (SegmentBoost, "_sort_base")
+    compute, results = getattr(owner, name), []
+
+    def watched(*arguments):
+        result = compute(*arguments)
+        results.append(weakref.ref(result.is_null if kind == "path" else result))
+        return result
+
+    def kept_after_a_read(n):
+        if kind == "path":
+            assert shop.count(col("attrs")["n"] < n) == n
+        else:
+            assert shop.search([0], n, boost=2 * col("sales")).ids[0, -1] == len(sales) - n
+        assert results
+        gc.collect()
+        return sum(own() is not None for own in results)
+
+    monkeypatch.setattr(owner, name, watched)
+    memory = local._transport.engine.memory
+    limit, memory.limit = memory.limit, 1
+    assert kept_after_a_read(3) == 0
+    memory.limit = limit
+    assert kept_after_a_read(4) == kept_after_a_read(5) == 1
 
 
 def test_reads_that_run_together_share_the_budget(local):

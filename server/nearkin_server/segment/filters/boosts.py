@@ -9,7 +9,7 @@ import numpy as np
 
 from nearkin.core.expressions import Expression
 from nearkin.core.schema import Schema
-from nearkin_server import workers
+from nearkin_server import memory, workers
 from nearkin_server.arrays import Doubles, Ints
 from nearkin_server.lazy import Slot, cached_property, slots
 from nearkin_server.segment.columns import Layer, StoredColumn
@@ -159,18 +159,26 @@ class SegmentBoost:
         return self.ranking()
 
     def ranking(self) -> Ranking:
-        if self._ranking is None:
-            columns = list(map(self._segment.column, self._formula.fields))
-            bases = [column.layers[0] for column in columns]
-            base = self._kept(self._caches.bases, bases, self._sort_base)
-            patched = None
-            if patches := [layer for column in columns for layer in column.layers[1:]]:
-                sort = lambda: self._sort_patched(patches)  # noqa: E731
-                patched = self._kept(self._caches.patches, [*bases, *patches], sort)
-            size = max(abs(base.boosts[0]), abs(base.boosts[-1]))
-            drift = self._bounds.drift if self._is_rounded else 0
-            self._ranking = Ranking(base, patched, drift + _ROUNDING * size)
-        return self._ranking
+        """A new one that exceeds the memory budget serves only the present call."""
+        if self._ranking is not None:
+            return self._ranking
+        columns = list(map(self._segment.column, self._formula.fields))
+        bases = [column.layers[0] for column in columns]
+        slot = self._slot(self._caches.bases, bases)
+        if (base := slot.value) is None:
+            base = self._sort_base()
+            if self._segment.is_small or memory.may_keep():
+                slot.value = base
+        patched = None
+        if patches := [layer for column in columns for layer in column.layers[1:]]:
+            patches_slot = self._slot(self._caches.patches, [*bases, *patches])
+            patched = patches_slot.value = patches_slot.value or self._sort_patched(patches)
+        size = max(abs(base.boosts[0]), abs(base.boosts[-1]))
+        drift = self._bounds.drift if self._is_rounded else 0
+        ranking = Ranking(base, patched, drift + _ROUNDING * size)
+        if slot.value is not None:
+            self._ranking = ranking
+        return ranking
 
     @cached_property
     def _bounds(self) -> Bounds:
@@ -191,20 +199,11 @@ class SegmentBoost:
             data, _Caches(slots(_RANKINGS_KEPT), slots(_RANKINGS_KEPT), slots(_SIGHTINGS_KEPT))
         )
 
-    def _kept(
-        self,
-        cache: Callable[[Hashable], Slot],
-        layers: Sequence[Layer],
-        sort: Callable[[], _Sorted],
-    ) -> _Sorted:
+    def _slot(self, cache: Callable[[Hashable], Slot], layers: Sequence[Layer]) -> Slot:
         # A weak reference equals only those to the same layer. One without values is made anew
         # for each read, and is like any other such.
         versions = [None if layer.type == "null" else weakref.ref(layer) for layer in layers]
-        slot = cache((self._key, *versions))
-        if slot.value is None:
-            slot.value = sort()
-        result: _Sorted = slot.value
-        return result
+        return cache((self._key, *versions))
 
     def _sort_base(self) -> _Sorted:
         segment, size = self._segment, self._segment.data.size

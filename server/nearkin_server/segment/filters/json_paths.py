@@ -35,7 +35,9 @@ class PathValues(NamedTuple):
 
 def values_at(layer: Layer, path: Path) -> PathValues:
     """The cells are parsed once for each path, and not for each filter."""
-    return derived(layer, ("values", path), lambda: _extract(layer.array, path))
+    return derived(
+        layer, ("values", path), lambda: _extract(layer.array, path), grows_with_rows=True
+    )
 
 
 def _extract(array: Any, path: Path) -> PathValues:
