@@ -1,7 +1,7 @@
 """Reading the segments of one snapshot: their nearest rows, and the columns of any rows."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +60,8 @@ class ColumnReader:
         self._schema = schema
         self._segments = segments
         self._names = names
-        self._readers = [
-            {name: segment.column_reader(name, schema.types) for name in names}
-            for segment in segments
-        ]
+        #: By segment, from its first read on. A write or a `get` of one row reads only one.
+        self._readers: dict[int, dict[str, Callable[[Ints], Column]]] = {}
 
     def read(self, places: Places) -> dict[str, Column]:
         """Read the columns, however large."""
@@ -81,12 +79,21 @@ class ColumnReader:
         if not isinstance(segments, int):
             groups, back = places.by_segment()
             if back is not None:
+                readers = [(self._readers_of(number), own) for number, own in groups]
                 return {
-                    name: concatenate([self._readers[n][name](own) for n, own in groups]).take(back)
+                    name: concatenate([read[name](own) for read, own in readers]).take(back)
                     for name in self._names
                 }
             segments = groups[0][0]
-        return {name: read(rows) for name, read in self._readers[segments].items()}
+        return {name: read(rows) for name, read in self._readers_of(segments).items()}
+
+    def _readers_of(self, number: int) -> dict[str, Callable[[Ints], Column]]:
+        if number not in self._readers:
+            segment, types = self._segments[number], self._schema.types
+            self._readers[number] = {
+                name: segment.column_reader(name, types) for name in self._names
+            }
+        return self._readers[number]
 
     def read_if_room(self, places: Places, is_reply: bool) -> dict[str, Column]:
         """A few long cells that are asked for many times over can come to far more than the
