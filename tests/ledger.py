@@ -15,8 +15,9 @@ def vectors_of(ids, versions):
 class Ledger:
     """Owns a range of ids. A write that got no answer may have happened, but only as a whole."""
 
-    def __init__(self, number, size):
-        self.ids, self._rng = np.arange(size) + number * size, np.random.default_rng(number)
+    def __init__(self, number, size, seed=0):
+        self.ids = np.arange(size) + number * size
+        self._rng = np.random.default_rng([number, seed])
         #: For each id: the version of its vector, or 0 if it is absent, and its label.
         self._state = self._unanswered = np.zeros((2, size), int)
         self._version = 0
