@@ -37,11 +37,12 @@ def from_text(text: str) -> int:
 
 def from_datetime64(times: NDArray[Any]) -> NDArray[np.int64]:
     """Timestamps from times of any unit. One that is too far off comes out above `LAST`."""
-    microseconds = times.astype(DATETIME)
-    if np.can_cast(times.dtype, DATETIME):  # NumPy lets a coarser unit overflow without a word.
-        overflowed = microseconds.astype(times.dtype) != times
-        return np.where(overflowed, LAST + 1, microseconds.view(np.int64))
-    return microseconds.view(np.int64)
+    if not np.can_cast(times.dtype, DATETIME):
+        return times.astype(DATETIME).view(np.int64)
+    # A coarser unit can overflow. Some releases of NumPy then raise, and others wrap round.
+    first, last = np.array([FIRST, LAST], DATETIME).astype(times.dtype)
+    fits = (first <= times) & (times <= last)
+    return np.where(fits, np.where(fits, times, first).astype(DATETIME).view(np.int64), LAST + 1)
 
 
 def to_datetimes(values: NDArray[np.int64]) -> NDArray[np.object_]:
