@@ -18,12 +18,15 @@ def interrupt(call, step):
     """Raise `KeyboardInterrupt` at the call's nth step, and return the number of steps it took.
 
     A step is the start of a function or the return from a built-in one, which is where Python
-    runs signal handlers.
+    runs signal handlers. Python 3.14 also runs them between a lock's `__enter__` and its `with`
+    block, and then never releases the lock. No Python code can guard against that.
     """
     steps = 0
 
     def profile(frame, event, argument):
         nonlocal steps
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return
         if event in ("call", "c_return") and frame.f_code.co_filename != __file__:
             steps += 1
             if steps == step:
