@@ -19,7 +19,7 @@ from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
 from google.protobuf.message_factory import GetMessageClass
 
 import nearkin
-from nearkin._transport import http_messages
+from nearkin.core import http_messages
 from nearkin.core.connect import COMPRESSED, END_OF_STREAM, enveloped
 from nearkin.core.rpc import SERVICE, path
 from nearkin_server.service import archive

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import nearkin
-from nearkin._transport import http_messages
+from nearkin.core import http_messages
 from nearkin.v1.search_pb2 import SearchRequest
 from nearkin_server.cli.launch import ServerProcess
 from tests import support

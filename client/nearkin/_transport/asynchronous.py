@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Protocol
 
 from nearkin._transport.http_asynchronous import AsyncHttpLink
-from nearkin._transport.http_messages import Target
 from nearkin._transport.retries import Attempts, Failover
 from nearkin.core.endpoint import Endpoint, is_url
+from nearkin.core.http_messages import Target
 from nearkin.core.rpc import Rpc
 from nearkin.errors import NearkinError
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from nearkin._transport import common
-from nearkin._transport.http_blocking import HttpLink
 from nearkin._transport.retries import Attempts, Failover, under_way
 from nearkin.core.endpoint import Endpoint, is_url
+from nearkin.core.http_link import HttpLink
 from nearkin.core.rpc import Rpc
 from nearkin.errors import NearkinError
 from nearkin.v1.collections_pb2 import ListCollectionsRequest

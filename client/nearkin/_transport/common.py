@@ -5,19 +5,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from google.protobuf.message_factory import GetMessageClass
-
-from nearkin.core.rpc import SERVICE, Rpc
-from nearkin.errors import (
-    DeadlineExceeded,
-    NearkinError,
-    ResourceExhausted,
-    Unavailable,
-    from_status,
-)
+from nearkin.core.rpc import SERVICE, Rpc, responses_of, timed_out, too_large_for_proxy
+from nearkin.errors import NearkinError, Unavailable, from_status
 from nearkin.v1 import service_pb2 as pb
 
-RESPONSES: dict[str, Any] = {m.name: GetMessageClass(m.output_type) for m in SERVICE.methods}
+RESPONSES = responses_of(SERVICE)
 
 #: A larger request would hold up the others on the stream.
 STREAMED_BYTES = 256 << 10
@@ -56,17 +48,6 @@ def stream_error(error: Any) -> NearkinError:
     if error.code().name == "INTERNAL":
         return Unavailable(error.details())
     return status_error(error)
-
-
-def too_large_for_proxy() -> ResourceExhausted:
-    return ResourceExhausted(
-        "a proxy refused the request as too large (HTTP 413); let it pass 64 MiB, which in "
-        "nginx is `client_max_body_size 64m`"
-    )
-
-
-def timed_out() -> DeadlineExceeded:
-    return DeadlineExceeded("no answer came within the timeout")
 
 
 Waiter = TypeVar("Waiter")

@@ -11,7 +11,7 @@ from nearkin._transport import common
 from nearkin._transport.common import Mailbox
 from nearkin._transport.outcomes import UNARY_CALLS, Alarm, Outcome, expire, settle
 from nearkin.core.endpoint import Endpoint
-from nearkin.core.rpc import Rpc, path
+from nearkin.core.rpc import Rpc, path, timed_out
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
 
 #: The id of the process that first used grpcio's asyncio client, if one has.
@@ -124,7 +124,7 @@ class AsyncGrpcLink:
                 response: bytes = await unary(request, timeout=timeout, metadata=metadata)
                 return response
         except TimeoutError:
-            raise common.timed_out() from None
+            raise timed_out() from None
         except grpc.RpcError as error:
             raise common.status_error(error) from None
 

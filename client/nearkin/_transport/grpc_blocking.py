@@ -15,7 +15,7 @@ from nearkin._transport import common
 from nearkin._transport.common import Mailbox
 from nearkin._transport.retries import under_way
 from nearkin.core.endpoint import Endpoint
-from nearkin.core.rpc import Rpc, path
+from nearkin.core.rpc import Rpc, path, timed_out
 from nearkin.errors import NearkinError, Unavailable
 
 Outcome = SimpleQueue[bytes | NearkinError]
@@ -52,7 +52,7 @@ class _Stream:
                 self.mailbox.withdraw(id)
             self._wake.put(None)
             if isinstance(error, Empty):
-                raise common.timed_out() from None
+                raise timed_out() from None
             raise
         if isinstance(result, NearkinError):
             raise result

@@ -6,11 +6,11 @@ import time
 from collections import deque
 from typing import Any, NamedTuple, cast
 
-from nearkin._transport import common, http_messages
-from nearkin._transport.http_messages import Messages, Response, Target
+from nearkin._transport.common import RESPONSES
 from nearkin._transport.outcomes import UNARY_CALLS, Alarm, Outcome, expire, settle
-from nearkin.core import connect
-from nearkin.core.rpc import Rpc
+from nearkin.core import connect, http_messages
+from nearkin.core.http_messages import Messages, Response, Target
+from nearkin.core.rpc import Rpc, timed_out
 from nearkin.errors import NearkinError, Unavailable, from_status
 from nearkin.v1 import service_pb2 as pb
 
@@ -62,7 +62,7 @@ class _Trip:
         self.response.feed(data)
         if self._messages:
             for message in self._messages.feed(self.response):
-                for answer in http_messages.parse("Exchange", message).answers:
+                for answer in http_messages.parse(pb.ExchangeResponse, message).answers:
                     result = from_status(code, answer.message) if (code := answer.code) else None
                     settle(self.calls[answer.id].outcome, result or answer.response)
         elif self.response.is_complete:
@@ -157,7 +157,7 @@ class AsyncHttpLink:
         except asyncio.CancelledError:
             self._drop_unwanted()
             raise
-        return http_messages.parse(rpc.method, response)
+        return http_messages.parse(RESPONSES[rpc.method], response)
 
     async def close(self) -> None:
         unsent, self._unsent = _Trip(list(self._unsent)), deque()
@@ -186,7 +186,7 @@ class AsyncHttpLink:
             async with asyncio.timeout(call.deadline - time.monotonic()):
                 await self._turns.acquire()
         except TimeoutError:
-            raise common.timed_out() from None
+            raise timed_out() from None
         try:
             self._alarm.ring_by(call.deadline)
             self._start(_Trip([call]))

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
-from nearkin._transport.common import timed_out
+from nearkin.core.rpc import timed_out
 from nearkin.errors import NearkinError
 
 #: A serialised response, or an error.

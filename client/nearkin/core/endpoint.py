@@ -133,11 +133,11 @@ class Endpoint:
         timeout = self.timeout if rpc.timeout is None else check_timeout(rpc.timeout)
         return time.monotonic() + timeout
 
-    def channel(self, api: Any, address: str) -> Any:
-        """A channel from `grpc` or `grpc.aio`."""
+    def channel(self, api: Any, address: str, *more: tuple[str, Any]) -> Any:
+        """A channel from `grpc` or `grpc.aio`, with any further options."""
         from grpc import ssl_channel_credentials  # A client of HTTP never imports grpcio.
 
-        options: list[tuple[str, Any]] = list(_CHANNEL_OPTIONS)
+        options: list[tuple[str, Any]] = [*_CHANNEL_OPTIONS, *more]
         # A key may travel to this machine in clear, and a proxy would be shown it.
         if not self.use_proxy or is_loopback(address.rpartition(":")[0]):
             options.append(("grpc.enable_http_proxy", 0))

@@ -1,13 +1,16 @@
 """Calls to a server: their names, their ids, and the sizes that they are cut to."""
 
 import uuid
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from numpy.typing import NDArray
 
 from nearkin.core import limits
+from nearkin.errors import DeadlineExceeded, ResourceExhausted
 from nearkin.v1 import service_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["NearkinService"]
@@ -53,5 +56,21 @@ def is_small(queries: int, k: int) -> bool:
     return queries * k <= _SMALL_NEIGHBORS and queries <= 64
 
 
-def path(method: str) -> str:
-    return f"/{SERVICE.full_name}/{method}"
+def path(method: str, service: ServiceDescriptor = SERVICE) -> str:
+    return f"/{service.full_name}/{method}"
+
+
+def responses_of(service: ServiceDescriptor) -> dict[str, Any]:
+    """The class of each method's response."""
+    return {method.name: GetMessageClass(method.output_type) for method in service.methods}
+
+
+def too_large_for_proxy() -> ResourceExhausted:
+    return ResourceExhausted(
+        "a proxy refused the request as too large (HTTP 413); let it pass 64 MiB, which in "
+        "nginx is `client_max_body_size 64m`"
+    )
+
+
+def timed_out() -> DeadlineExceeded:
+    return DeadlineExceeded("no answer came within the timeout")

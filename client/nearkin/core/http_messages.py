@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError
 
-from nearkin._transport import common
 from nearkin.core import connect, limits
 from nearkin.core.endpoint import Endpoint, Url
-from nearkin.core.rpc import SERVICE, path
+from nearkin.core.rpc import SERVICE, path, too_large_for_proxy
 from nearkin.errors import (
     FailedPrecondition,
     NearkinError,
@@ -48,7 +48,9 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_
 class Target:
     """One HTTP address of a client: how to connect to it, and how its requests begin."""
 
-    def __init__(self, endpoint: Endpoint, address: str) -> None:
+    def __init__(
+        self, endpoint: Endpoint, address: str, service: ServiceDescriptor = SERVICE
+    ) -> None:
         self.url = url = Url.of(address)
         self.ssl = endpoint.ssl_context() if url.is_secure else None
         self.tls_name = (endpoint.tls_name or url.host) if url.is_secure else None
@@ -58,13 +60,17 @@ class Target:
         headers = "".join(f"{name}: {value}\r\n" for name, value in endpoint.metadata)
         self._starts = {
             method.name: (
-                f"POST {url.prefix}{path(method.name)} HTTP/1.1\r\nhost: {url.authority}\r\n"
+                f"POST {url.prefix}{path(method.name, service)} HTTP/1.1\r\n"
+                f"host: {url.authority}\r\n"
                 f"content-type: application/{'connect+' if method.server_streaming else ''}proto"
                 f"\r\n{headers}"
             ).encode()
-            for method in SERVICE.methods
+            for method in service.methods
         }
-        self.greeting = self.head("ListCollections", 0)
+
+    @property
+    def greeting(self) -> bytes:
+        return self.head("ListCollections", 0)
 
     def head(self, method: str, size: int, deadline: float = math.inf) -> bytes:
         if deadline == math.inf:
@@ -218,15 +224,15 @@ def _error(status: int, body: bytes) -> NearkinError:
         if error := connect.read_error(json.loads(body)):
             return error
     if status == 413:
-        return common.too_large_for_proxy()
+        return too_large_for_proxy()
     text = limits.quoted(" ".join(body[:1000].decode(errors="replace").split()))
     kind = _PROXY_ERRORS.get(status, FailedPrecondition)
     return kind(f"the answer is not from a nearkin server: HTTP {status}, {text}")
 
 
-def parse(method: str, body: bytes) -> Any:
+def parse(response_type: Any, body: bytes) -> Any:
     try:
-        return common.RESPONSES[method].FromString(body)
+        return response_type.FromString(body)
     except DecodeError as error:
         raise NearkinError(f"the response cannot be read: {error}") from None
 

@@ -1,4 +1,7 @@
-"""HTTP from threads. Each call has a socket to itself, and waits on it in its own thread."""
+"""HTTP from threads. Each call has a socket to itself, and waits on it in its own thread.
+
+The SDK calls a server with this, and one node of a cluster another.
+"""
 
 import math
 import os
@@ -9,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from nearkin._transport import common, http_messages
-from nearkin._transport.http_messages import Messages, Response, Target
-from nearkin.core import connect
+from google.protobuf.descriptor import ServiceDescriptor
+
+from nearkin.core import connect, http_messages
 from nearkin.core.endpoint import Endpoint
-from nearkin.core.rpc import Rpc
+from nearkin.core.http_messages import Messages, Response, Target
+from nearkin.core.rpc import SERVICE, Rpc, responses_of, timed_out
 from nearkin.errors import NearkinError
 
 _IDLE_SOCKETS = 64
@@ -29,19 +33,37 @@ class HttpLink:
     whole response. So a call that Ctrl-C has stopped leaves nothing for another to misread.
     """
 
-    def __init__(self, endpoint: Endpoint, address: str) -> None:
-        self._target = Target(endpoint, address)
+    def __init__(
+        self, endpoint: Endpoint, address: str, service: ServiceDescriptor = SERVICE
+    ) -> None:
+        self._target = Target(endpoint, address, service)
+        self._responses = responses_of(service)
         #: Each with the time at which it was last used, the latest last.
         self._idle: list[tuple[socket.socket, float]] = []
         self._is_closed = False
         _links.add(self)
 
     def call(self, rpc: Rpc, deadline: float) -> Any:
-        request, response = rpc.serialised(), Response()
+        return self.receive(self.send(rpc, deadline), rpc, deadline)
+
+    def send(self, rpc: Rpc, deadline: float) -> socket.socket:
+        """The first half of a call. It returns the socket to `receive` from."""
+        request = rpc.serialised()
         head = self._target.head(rpc.method, len(request), deadline)
         connection = self._take(deadline)
         try:
-            _exchange(connection, head, request, response, deadline)
+            _send(connection, head, request, deadline)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError):
+                raise self._failure(error, deadline) from None
+            raise
+        return connection
+
+    def receive(self, connection: socket.socket, rpc: Rpc, deadline: float) -> Any:
+        response = Response()
+        try:
+            _receive(connection, response, deadline)
         except OSError as error:
             raise self._failure(error, deadline) from None
         except NearkinError:
@@ -49,7 +71,7 @@ class HttpLink:
             raise
         finally:
             self._give_back(connection, response)
-        return http_messages.parse(rpc.method, response.take())
+        return http_messages.parse(self._responses[rpc.method], response.take())
 
     def stream(self, rpc: Rpc) -> Iterator[bytes]:
         request, response, messages = connect.enveloped(rpc.serialised()), Response(), Messages()
@@ -113,7 +135,8 @@ class HttpLink:
         """Wait for any answer to the greeting, and tell whether the connection is still open."""
         response = Response()
         try:
-            _exchange(connection, self._target.greeting, b"", response, deadline)
+            _send(connection, self._target.greeting, b"", deadline)
+            _receive(connection, response, deadline)
         finally:
             if not response.is_reusable:
                 connection.close()
@@ -121,15 +144,12 @@ class HttpLink:
 
     def _failure(self, error: OSError, deadline: float) -> NearkinError:
         if isinstance(error, TimeoutError) and time.monotonic() >= deadline:
-            return common.timed_out()
+            return timed_out()
         self.drop_idle()  # The others are as likely to be dead, and each would use up a retry.
         return http_messages.broken(error)
 
 
-def _exchange(
-    connection: socket.socket, head: bytes, request: bytes, response: Response, deadline: float
-) -> None:
-    """Send a request, and read the whole of its response."""
+def _send(connection: socket.socket, head: bytes, request: bytes, deadline: float) -> None:
     connection.settimeout(_left(deadline))
     if len(request) <= http_messages.JOINED_BYTES:
         connection.sendall(head + request)
@@ -138,7 +158,11 @@ def _exchange(
         with suppress(ConnectionError):
             connection.sendall(head)
             connection.sendall(request)
-        connection.settimeout(_left(deadline))
+
+
+def _receive(connection: socket.socket, response: Response, deadline: float) -> None:
+    """Read the whole of a response."""
+    connection.settimeout(_left(deadline))
     response.feed(connection.recv(_FIRST_READ_BYTES))
     while not response.is_complete:
         connection.settimeout(_left(deadline))
