@@ -170,6 +170,8 @@ class Reservation:
 
 
 class _ReservedColumns(dict[str, Column]):
+    """Columns that keep their reservation alive for as long as they are."""
+
     reservation: Reservation
 
 

@@ -36,10 +36,8 @@ def export_rows(
         item = pa.from_numpy_dtype(STORED_DTYPES[info.dtype])
         fields.insert(1, (vector, pa.list_(item, info.dim)))
     hints = {"metric": info.metric, "dtype": info.dtype, "feature_names": info.feature_names}
-    schema, written = (
-        pa.schema(fields, {"nearkin": json.dumps(hints | {"id": ID, "columns": types})}),
-        0,
-    )
+    schema = pa.schema(fields, {"nearkin": json.dumps(hints | {"id": ID, "columns": types})})
+    written = 0
 
     def pages() -> Iterator[Any]:
         nonlocal written

@@ -1,6 +1,7 @@
 """A `nearkin serve` process on a free loopback port, for the demo, the tests and the benchmarks."""
 
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -49,7 +50,7 @@ class ServerProcess:
 
     def stop(self, kill: bool = False) -> int:
         """End the process, and return its exit status."""
-        self.process.kill() if kill else self.process.terminate()
+        self.process.send_signal(signal.SIGKILL if kill else signal.SIGTERM)
         status = self.process.wait()
         self._reader.join()
         return status

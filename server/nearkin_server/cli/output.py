@@ -56,7 +56,8 @@ class Output:
         """Print a value as JSON, or else lines that tell of it."""
         if self.json:
             print(_json(value))
-        for line in () if self.json else lines:
+            return
+        for line in lines:
             self.say(line)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> None:
@@ -66,9 +67,8 @@ class Output:
         if self.json:
             sys.stdout.write("[")
             for number, row in enumerate(chain(first, rows)):
-                sys.stdout.write(
-                    ",\n"[: 2 * bool(number)] + _json(dict(zip(header, row, strict=True)))
-                )
+                separator = ",\n" if number else ""
+                sys.stdout.write(separator + _json(dict(zip(header, row, strict=True))))
             print("]")
         elif len(first) > _TABLE_ROWS:
             for row in chain([header], first, rows):

@@ -106,7 +106,7 @@ def search(
         pages = iter(
             [asking.flattened(np.array(ids), handle.similar(ids, k, **options), bool(boost))]
         )
-    own = ["query", "distance", *["score"] * bool(boost)]
+    own = ["query", "distance", "score"] if boost else ["query", "distance"]
     types = {f"{name}_" if name in own else name: type for name, type in info.columns.items()}
     _deliver(session.out, pages, output, types)
 

@@ -188,6 +188,8 @@ class Monitor:
 
 
 class _Quiet(WSGIRequestHandler):
+    """Answers a scrape or a probe without logging it."""
+
     timeout = 10
 
     def log_message(self, *_: Any) -> None:

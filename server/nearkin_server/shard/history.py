@@ -17,6 +17,8 @@ _MOST_PINNED = 16
 
 
 class _Recent(NamedTuple):
+    """A snapshot that is kept for a moment."""
+
     snapshot: Snapshot
     #: The bytes that it counts for.
     size: int

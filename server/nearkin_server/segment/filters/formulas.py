@@ -170,6 +170,8 @@ def _decay(
 
 
 class _Constant(Formula):
+    """One number for every row."""
+
     def __init__(self, value: float) -> None:
         self._value = value
 
@@ -184,6 +186,8 @@ class _Constant(Formula):
 
 
 class _Field(Formula):
+    """The numbers in a column, or at a path of a JSON one."""
+
     def __init__(self, name: str, path: Path) -> None:
         self.fields, self._path = (name,), path
 
@@ -198,6 +202,8 @@ class _Field(Formula):
 
 
 class _Matches(Formula):
+    """1 where a filter matches, and 0 in any other row."""
+
     def __init__(self, condition: Condition) -> None:
         self.fields, self._condition = condition.fields, condition
 
@@ -212,6 +218,8 @@ class _Matches(Formula):
 
 
 class _Arithmetic(Formula):
+    """One of the `_OPERATIONS`, on other formulas."""
+
     def __init__(self, operation: str, operands: Sequence[Formula]) -> None:
         self.fields = fields_of(operands)
         self._operation, self._operands = operation, operands
@@ -232,6 +240,8 @@ class _Arithmetic(Formula):
 
 
 class _Decay(Formula):
+    """1 at an origin, and half as much for each half-life away from it."""
+
     def __init__(self, operand: Formula, origin: float, half_life: float) -> None:
         self.fields = operand.fields
         self._operand, self._origin, self._half_life = operand, origin, half_life
@@ -253,6 +263,8 @@ class _Decay(Formula):
 
 
 class _KmFrom(Formula):
+    """The distance from a point along the surface of the Earth."""
+
     def __init__(self, latitude: Formula, longitude: Formula, point: tuple[float, float]) -> None:
         self.fields = fields_of([latitude, longitude])
         self._latitude, self._longitude, self._point = latitude, longitude, point

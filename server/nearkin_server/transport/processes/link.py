@@ -49,6 +49,8 @@ class Count(NamedTuple):
 
 
 class _Failure(NamedTuple):
+    """The answer to a question that raised an error."""
+
     code: int
     message: str
 
