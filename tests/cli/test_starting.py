@@ -11,6 +11,7 @@ import pytest
 import nearkin
 from nearkin import InvalidArgument
 from nearkin_server.cli.asking import read_vector
+from nearkin_server.cli.launch import COMMAND
 from nearkin_server.cli.tables.spellings import vectors
 
 ENGINE = {"faiss", "pyarrow", "nearkin_server.collection"}
@@ -58,6 +59,15 @@ def test_an_import_needs_no_pandas_even_for_nested_nanoseconds(tmp_path):
         [[row]] = db.collection("shop").scan()
     text = "1970-01-01T00:00:00.00000{}Z".format
     assert row.metadata["visit"] == {"all": [text(1)], "by": {"a": text(2)}, "last": text(3)}
+
+
+@pytest.mark.parametrize("type", [pa.timestamp("ns"), pa.duration("ns")])
+def test_a_refused_cell_of_nanoseconds_is_named_without_pandas(tmp_path, server, type):
+    file = tmp_path / "rows.parquet"
+    pyarrow.parquet.write_table(pa.table({"x": [0.5], "time": pa.array([1001], type)}), file)
+    command = [*COMMAND, "import", file, "-c", "no", "--type", "time=bool", "--server", server.url]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "row 1, column 'time': it holds" in errors
 
 
 def test_the_asyncio_client_is_loaded_on_first_use():

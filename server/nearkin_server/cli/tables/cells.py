@@ -20,7 +20,7 @@ from nearkin.core.columns import (
 from nearkin.core.limits import quoted
 from nearkin.core.vectors import Floats
 from nearkin.errors import InvalidArgument
-from nearkin_server.cli.tables.formats.nested import is_list
+from nearkin_server.cli.tables.formats.nested import is_list, without_nanoseconds
 from nearkin_server.cli.tables.spellings import dates, numbers, vectors
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.tables.table import JSON, Page, bad_cell, is_string, unquoted
@@ -102,7 +102,8 @@ class Cells:
         if isinstance(fails, pa.Array):
             fails = fails.fill_null(False)
         for place in np.flatnonzero(fails)[:1]:
-            value = (self._array if self._texts is None else self._texts)[place].as_py()
+            cells = self._array if self._texts is None else self._texts
+            value = without_nanoseconds(cells.slice(place, 1))[0].as_py()
             found = "it is empty" if value is None else f"it holds {quoted(value)}"
             problem = f"{found}, {problem}{self._advice}"
             raise bad_cell(self._survey.table.path, self._rows[place], self._name, problem)
@@ -121,6 +122,8 @@ class Cells:
         array = self._array
         if pa.types.is_floating(array.type):
             self.refuse(pc.is_inf(array.cast(pa.float64())), "not a finite number")
+        elif pa.types.is_duration(array.type):
+            array = without_nanoseconds(array)
         return cast_column(as_column(array, f"column {quoted(self._name)}"), type, "")
 
     def _from_text(self, type: ColumnType) -> Any:

@@ -62,14 +62,16 @@ def unwrapped(array: Any) -> Any:
         is_single = not pc.not_equal(pc.list_value_length(array), 1).true_count
         if is_single and pa.types.is_floating(inner) and not array.null_count:
             return array.flatten()  # A model gives one text's embedding as a batch of one.
-    if pa.types.is_nested(type) and (coarser := _in_microseconds(type)) != type:
-        return array.cast(coarser, safe=False)
-    return array
+    return without_nanoseconds(array) if pa.types.is_nested(type) else array
+
+
+def without_nanoseconds(array: Any) -> Any:
+    """For cells that are to become Python's values, whose times go down to microseconds."""
+    type = _in_microseconds(array.type)
+    return array if type == array.type else array.cast(type, safe=False)
 
 
 def _in_microseconds(type: Any) -> Any:
-    """Nested values become Python's, whose times cannot hold nanoseconds. Nor can a field."""
-
     def inner(field: Any) -> Any:
         return field.with_type(_in_microseconds(field.type))
 
