@@ -130,6 +130,7 @@ class AsyncClient:
         return AsyncCollection(name, self)
 
     async def close(self) -> None:
+        """Close the connections. A later call raises ``FailedPrecondition``."""
         await self._transport.close()
 
     async def __aenter__(self) -> Self:

@@ -42,6 +42,7 @@ class Encoding(NamedTuple):
 
     @property
     def is_used(self) -> bool:
+        """Whether the column gives any feature. One of names or ids gives none."""
         return self.type != "string" or self.marks_gaps or bool(self.categories)
 
     def check(self) -> None:

@@ -68,12 +68,14 @@ class NearkinVectorStore(VectorStore):
         ids: list[str] | None = None,
         **kwargs: Any,
     ) -> Self:
+        """A store with these documents. The keywords are the class's, so ``client=`` is needed."""
         store = cls(embedding, **kwargs)
         store.add_texts(texts, metadatas, ids=ids)
         return store
 
     @property
     def embeddings(self) -> Embeddings:
+        """What turns this store's texts into vectors."""
         return self._embedding
 
     def add_texts(
@@ -110,6 +112,7 @@ class NearkinVectorStore(VectorStore):
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
+        """The documents in the order asked for, without those that are unknown."""
         try:
             rows = self.collection.get(ids, missing="skip", vectors=False)
         except NotFound:
@@ -117,11 +120,13 @@ class NearkinVectorStore(VectorStore):
         return list(map(_document, rows.ids, rows.metadata["text"], rows.metadata["metadata"]))
 
     def similarity_search(self, query: str, k: int = 4, **kwargs: Any) -> list[Document]:
+        """The k documents nearest to a text, nearest first."""
         return self.similarity_search_by_vector(self._embedding.embed_query(query), k, **kwargs)
 
     def similarity_search_by_vector(
         self, embedding: list[float], k: int = 4, **kwargs: Any
     ) -> list[Document]:
+        """The k documents nearest to a vector, nearest first."""
         return [document for document, _ in _scored(self._search(embedding, k, **kwargs))]
 
     def similarity_search_with_score(
@@ -133,6 +138,7 @@ class NearkinVectorStore(VectorStore):
     def max_marginal_relevance_search(
         self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
     ) -> list[Document]:
+        """k varied documents among the ``fetch_k`` nearest. A lower ``lambda_mult`` varies more."""
         vector = self._embedding.embed_query(query)
         return self.max_marginal_relevance_search_by_vector(
             vector, k, fetch_k, lambda_mult, **kwargs
@@ -146,6 +152,7 @@ class NearkinVectorStore(VectorStore):
         lambda_mult: float = 0.5,
         **kwargs: Any,
     ) -> list[Document]:
+        """As ``max_marginal_relevance_search``, for a vector."""
         hits = self._search(embedding, max(k, fetch_k), vectors=True, **kwargs)
         if hits is None:
             return []

@@ -55,6 +55,7 @@ class LearnedMap:
         self.centre.flags.writeable = self.matrix.flags.writeable = False
 
     def apply(self, features: Floats) -> Doubles:
+        """The points of these standardised features."""
         if self.metric == "cosine":
             features = features / lengths(features).clip(1e-300)[:, None]
         centred = features - self.centre
@@ -148,6 +149,7 @@ class Scale:
         return cls(np.zeros(dim), np.ones(dim), feature_names)
 
     def with_map(self, map: LearnedMap | None) -> "Scale":
+        """A copy that has this learned map, or none."""
         return Scale(self.mean, self.deviation, self.feature_names, self.encodings, map)
 
     def transform(self, rows: Any) -> Floats:

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 
 class _Formatter(logging.Formatter):
+    """Writes an event and its `fields` as one line."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self.as_json = as_json

@@ -200,7 +200,8 @@ def alter(
 def wait_until_indexed(self: Handle, *, timeout: float = 3600) -> Operation[None]:
     """Wait until an index covers the rows written so far, or they are too few to need one.
 
-    Searches are right without this; it only makes them fast.
+    Searches are right without this; it only makes them fast. After ``timeout`` seconds it raises
+    ``DeadlineExceeded``, and the server goes on working.
     """
     yield from poll("WaitUntilIndexed", pb.WaitUntilIndexedRequest(collection=self.name), timeout)
 
@@ -208,7 +209,8 @@ def wait_until_indexed(self: Handle, *, timeout: float = 3600) -> Operation[None
 def optimize(self: Handle, *, timeout: float = 86400) -> Operation[None]:
     """Merge the collection and keep the fastest index that meets the recall target.
 
-    It returns when that is done. Reads and writes go on meanwhile.
+    It returns when that is done. Reads and writes go on meanwhile. ``timeout`` is as for
+    ``wait_until_indexed``.
     """
     yield from poll("Optimize", pb.OptimizeRequest(collection=self.name), timeout)
 

@@ -43,7 +43,9 @@ def evaluate(
         task: By default ``"regress"`` for floats, and ``"classify"`` for text and booleans. Whole
             numbers are judged by the rows, and refused if they could be either.
         target: A metadata field to predict in place of the label.
+        where: Only the rows that match are predicted, and only they vote.
         sample: The most rows to predict. All rows vote.
+        timeout: Seconds that the whole call may take.
     """
     request = pb.EvaluateRequest(sample=integer("sample", sample, limits.SAMPLE))
     request.scoring = SCORING.number(scoring)

@@ -24,7 +24,7 @@ class CollectionInfo:
     replicas: int
     #: The recall target.
     recall: float
-    #: The index that was asked for at creation.
+    #: The index that was asked for, at creation or by ``alter``.
     requested_index: IndexKind
     rows: int
     #: The type of ``"id"``, ``"label"`` and each metadata field.
@@ -48,4 +48,4 @@ class CollectionInfo:
     #: Why background work last failed, until it succeeds again.
     background_error: str | None
     #: Whether it was created with ``fields=``, and so refuses any other field.
-    fields_declared: bool = False
+    fields_declared: bool

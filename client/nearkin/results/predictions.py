@@ -37,6 +37,7 @@ class Prediction(Tabular):
 
     @property
     def vote(self) -> str:
+        """The vote that was asked for, or the default that stood in."""
         return wire.VOTE.name(self._parts[0].poll.vote) or ""
 
     @property
@@ -89,6 +90,7 @@ class Classification(Prediction):
 
     @cached_property
     def labels(self) -> NDArray[Any]:
+        """The label that won each query's vote."""
         return self._own(joined(self._parts, "labels"))
 
     @cached_property
@@ -138,6 +140,7 @@ class Regression(Prediction):
 
     @cached_property
     def values(self) -> NDArray[np.float64]:
+        """The weighted mean of the voters' values, for each query."""
         return self._own(joined(self._parts, "values"))
 
     @cached_property

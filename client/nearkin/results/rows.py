@@ -36,20 +36,24 @@ class Rows(Tabular):
 
     @property
     def ids(self) -> NDArray[Any]:
+        """Integers, or strings in an array of objects."""
         return self._batch.columns[ID].values
 
     @property
     def vectors(self) -> NDArray[Any]:
+        """Shape (rows, columns), in the collection's dtype. Bits come packed into bytes."""
         if self._batch.matrix is None:
             raise FailedPrecondition("these rows were read with vectors=False")
         return self._batch.matrix.values
 
     @cached_property
     def labels(self) -> NDArray[Any]:
+        """Each row's label, or None where it has none."""
         return (self._batch.columns.get(LABEL) or nulls(len(self))).to_array()
 
     @cached_property
     def metadata(self) -> dict[str, NDArray[Any]]:
+        """The values of each field that was read, by its name."""
         columns = self._batch.columns
         return {name: columns[name].to_array() for name in columns if name not in (ID, LABEL)}
 

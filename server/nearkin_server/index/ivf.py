@@ -130,7 +130,8 @@ class Ivf(InvertedFile):
     def private_bytes(self) -> int:
         lists = self._lists
         tables = 4 * lists.precomputed_table.size() if hasattr(lists, "pq") else 0
-        return int(tables + self._has_blocks() * self.size * (lists.code_size + 8))
+        blocks = self.size * (lists.code_size + 8) if self._has_blocks() else 0
+        return int(tables + blocks)
 
     def _has_blocks(self) -> bool:
         """Whether its lists are those of fast scan, in memory."""

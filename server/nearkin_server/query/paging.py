@@ -54,9 +54,8 @@ def get(reader: Reader, ids: Column, skip: bool, wanted: Projection) -> tuple[Ba
         return fetch(reader, ids, names, skip, vectors)[1], ids.size
     found, rows = fetch(reader, ids, names, skip, vectors)
     fitting = _fitting(rows.row_bytes())
-    return rows if fitting == rows.size else rows.take(slice(fitting)), _ids_answered(
-        found, fitting
-    )
+    page = rows if fitting == rows.size else rows.take(slice(fitting))
+    return page, _ids_answered(found, fitting)
 
 
 def scan(
