@@ -12,6 +12,9 @@ from nearkin_server.predict.adam import descend
 
 _LEAST_ROWS = 500
 _MOST_WEIGHTS = 1 << 17
+# Each step scores every class, so a fit of more would take far longer than the audit's searches.
+_MOST_CLASSES = 1024
+_CHANCES_AT_ONCE = 1 << 20
 _FOLDS = 5
 _STEPS = 300
 _BATCH = 256
@@ -19,7 +22,7 @@ _DECAY = 0.5
 
 
 def is_feasible(rows: int, dim: int, classes: int) -> bool:
-    return rows >= _LEAST_ROWS and classes > 1 and dim * classes <= _MOST_WEIGHTS
+    return rows >= _LEAST_ROWS and 1 < classes <= _MOST_CLASSES and dim * classes <= _MOST_WEIGHTS
 
 
 class LinearOpinion:
@@ -49,10 +52,12 @@ class LinearOpinion:
         """The probability of each row's own class, and whether that is the likeliest."""
         chances, is_likeliest = np.empty(len(own)), np.empty(len(own), bool)
         for fold, weights in enumerate(self._weights):
-            rows = np.flatnonzero(numbers % _FOLDS == fold)
-            table = _softmax(self._inputs(points[rows]) @ weights)
-            chances[rows] = table[np.arange(len(rows)), own[rows]]
-            is_likeliest[rows] = table.argmax(axis=1) == own[rows]
+            judged = np.flatnonzero(numbers % _FOLDS == fold)
+            blocks = len(judged) * weights.shape[1] // _CHANCES_AT_ONCE + 1
+            for rows in np.array_split(judged, blocks):
+                table = _softmax(self._inputs(points[rows]) @ weights)
+                chances[rows] = table[np.arange(len(rows)), own[rows]]
+                is_likeliest[rows] = table.argmax(axis=1) == own[rows]
         return chances, is_likeliest
 
     def _inputs(self, points: Floats) -> Singles:

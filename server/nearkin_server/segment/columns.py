@@ -246,6 +246,15 @@ def index_in(cells: Column, among: Column) -> Ints:
     return np.where(among.values.take(places) == cells.values, places, -1)
 
 
+def index_in_sorted(cells: Column, among: Column) -> Ints:
+    """As `index_in`, among sorted distinct values. A few cells cost no pass over those."""
+    is_quicker_to_hash = COLUMN_TYPES[cells.type].is_text and 16 * cells.size > among.size
+    if is_quicker_to_hash or not among.size:
+        return index_in(cells, among)
+    places = among.values.searchsorted(cells.values).clip(max=among.size - 1)
+    return np.where(among.values[places] == cells.values, places, -1)
+
+
 def digest(column: Column) -> str:
     """Equal for equal columns without nulls."""
     values = column.values

@@ -67,6 +67,7 @@ class SegmentData:
         self.is_mapped = False
         #: The `time.monotonic` of its latest search, which tells a load from mixed work.
         self.last_search = -math.inf
+        self._sorted: dict[str, tuple[Ints, Ints | None]] = {}
 
     @cached_property
     def matches(self) -> Callable[[Hashable], Slot]:
@@ -84,6 +85,14 @@ class SegmentData:
         if name == SAMPLE_KEY:
             return self.sample_keys
         return self.keys.get(name) or StoredColumn.of(pa.nulls(self.size))
+
+    def sorted_by(self, name: str) -> tuple[Ints, Ints | None]:
+        """One of its own columns of numbers in order, and the row of each unless it is in place."""
+        if name not in self._sorted:
+            keys = np.asarray(self.column(name).array)
+            rows = None if (keys[:-1] <= keys[1:]).all() else keys.argsort()
+            self._sorted[name] = (keys if rows is None else keys[rows]), rows
+        return self._sorted[name]
 
     def find(self, ids: WantedIds) -> Ints:
         """The last row of each id, live or not, or -1. No earlier one can be live."""

@@ -4,18 +4,17 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from nearkin.core.columns import ID, Column, ColumnType, nulls
-from nearkin_server import workers
 from nearkin_server.arrays import Ints
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Searcher
 from nearkin_server.lazy import cached_property
-from nearkin_server.segment.columns import StoredColumn, sorted_distinct
+from nearkin_server.segment.columns import StoredColumn
 from nearkin_server.segment.data import SegmentData, WantedIds
+from nearkin_server.segment.distinct import Distinct, distinct_by_layer
 from nearkin_server.segment.filters import Condition
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.matching import KeptRows, Matcher
@@ -25,6 +24,7 @@ from nearkin_server.segment.system_columns import (
     sized_names,
 )
 from nearkin_server.storage.records import Indexing
+from nearkin_server.widening import WIDENING
 
 #: `SegmentData` is named here too, since a segment is rarely used without it.
 __all__ = ["Segment", "SegmentData"]
@@ -48,7 +48,7 @@ class Segment:
     live: LiveRows
     searcher: Searcher
     indexing: Indexing | None = None
-    _distinct: dict[str, Any] = field(default_factory=dict, init=False)
+    _distinct: dict[str, list[Distinct]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -114,22 +114,33 @@ class Segment:
     def _kept_rows(self) -> KeptRows:
         return KeptRows(Matcher(self.data, self.columns, self.live, self.is_small))
 
-    def in_order(self, order: str, allowed: Allowed) -> tuple[Ints, Ints]:
-        """The sorted values of a column in the allowed rows, and those rows."""
-        if order not in allowed.derived:
-            keys = self.column(order).take(allowed.rows).values
-            places = keys.argsort()
-            allowed.derived[order] = keys[places], allowed.rows[places]
-        result: tuple[Ints, Ints] = allowed.derived[order]
-        return result
+    def in_order(
+        self, order: str, allowed: Allowed, after: int, until: int, limit: int
+    ) -> tuple[Ints, Ints]:
+        """The least values of a key that allowed rows have in a range, in order, and those rows."""
+        if allowed.count <= _SMALL_ROWS:
+            if order not in allowed.derived:
+                keys = self.column(order).take(allowed.rows).values
+                allowed.derived[order] = keys[places := keys.argsort()], allowed.rows[places]
+            keys, rows = allowed.derived[order]
+            start, end = keys.searchsorted([after, until], "right")
+            return keys[start:end][:limit], rows[start:end][:limit]
+        # Any delete gives other allowed rows, and a scan must not sort those for each page.
+        keys, rows = self.data.sorted_by(order)
+        start, end = keys.searchsorted([after, until], "right").tolist()
+        width = limit
+        while True:
+            places = np.arange(start, min(start + width, end))
+            own = places if rows is None else rows[places]
+            kept = np.flatnonzero(allowed.allows(own))[:limit]
+            if len(kept) == limit or start + width >= end:
+                return keys[places[kept]], own[kept]
+            width *= WIDENING
 
-    def distinct(self, name: str) -> Any:
-        """The sorted values of a column among live rows, as an Arrow array."""
+    def distinct(self, name: str) -> list[Distinct]:
+        """Sets whose union is the values of a column among live rows."""
         if name not in self._distinct:
-            if not self.is_small:
-                workers.leave_event_loop()
-            array, live = self.column(name).array, self.live.mask
-            self._distinct[name] = sorted_distinct(array if live is None else array.filter(live))
+            self._distinct[name] = distinct_by_layer(self.column(name), self.live)
         return self._distinct[name]
 
     def without(self, rows: Ints) -> "Segment":

@@ -4,17 +4,16 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from nearkin.core.columns import ID, Column, nulls
+from nearkin.core.columns import ID, Column
 from nearkin.core.schema import Batch
 from nearkin.core.vectors import Floats, Matrix
 from nearkin_server.arrays import Mask
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.searcher import Goal
 from nearkin_server.lazy import Slot, cached_property, slots
-from nearkin_server.segment.columns import digest, sorted_distinct
 from nearkin_server.segment.data import WantedIds
+from nearkin_server.segment.distinct import Distinct, union
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.segment.filters.boosts import compile_boost
 from nearkin_server.segment.segment import Segment
@@ -23,7 +22,6 @@ from nearkin_server.shard.boosting import BoostedSearch
 from nearkin_server.shard.protocol import Classes, Nearest, Neighbors, SearchParams
 from nearkin_server.shard.reading import ColumnReader, Places, SegmentSearch
 from nearkin_server.space.vectors import Queries
-from nearkin_server.storage.arrow import from_arrow
 from nearkin_server.storage.entries import CollectionState
 
 # Each plan keeps the masks of its filter in memory.
@@ -102,10 +100,7 @@ class Snapshot:
     ) -> Batch:
         parts = [np.empty((3, 0), np.int64)]
         for number, allowed in enumerate(self._allowed(params)):
-            keys, rows = self.segments[number].in_order(order, allowed)
-            start = keys.searchsorted(after, "right")
-            end = min(start + limit, keys.searchsorted(until, "right"))
-            keys, rows = keys[start:end], rows[start:end]
+            keys, rows = self.segments[number].in_order(order, allowed, after, until, limit)
             parts.append(np.stack([keys, np.full(len(keys), number), rows]))
         keys, segments, rows = np.concatenate(parts, axis=1)
         first = keys.argsort(kind="stable")[:limit]
@@ -116,7 +111,8 @@ class Snapshot:
 
     def classes(self, name: str) -> Classes:
         if name not in self._classes:
-            self._classes[name] = classes_of([segment.distinct(name) for segment in self.segments])
+            parts = [part for segment in self.segments for part in segment.distinct(name)]
+            self._classes[name] = _as_classes(parts)
         return self._classes[name]
 
     def locate(self, ids: Column) -> tuple[Mask, Places]:
@@ -179,8 +175,9 @@ class Snapshot:
 
 def classes_of(parts: Sequence[Any]) -> Classes:
     """The union of Arrow arrays that are each sorted and distinct."""
-    parts = [part for part in parts if len(part)]
-    if not parts:
-        return Classes(nulls(0), "none")
-    labels = from_arrow(parts[0] if len(parts) == 1 else sorted_distinct(pa.concat_arrays(parts)))
-    return Classes(labels, digest(labels))
+    return _as_classes([Distinct(part) for part in parts])
+
+
+def _as_classes(parts: Sequence[Distinct]) -> Classes:
+    values = union(parts)
+    return Classes(values.column, values.digest)

@@ -25,7 +25,7 @@ from nearkin_server.query.predicting.leave_one_out import (
 )
 from nearkin_server.query.predicting.samples import ClassSizes
 from nearkin_server.query.queries import check_volume, queries_of
-from nearkin_server.segment.columns import factorise, index_in
+from nearkin_server.segment.columns import factorise, index_in_sorted
 from nearkin_server.segment.filters import compile_filter
 from nearkin_server.shard.protocol import Neighbors, Reader
 
@@ -172,7 +172,7 @@ class Predictor:
         voters = Voters(pool.table, codes[: voted.size].reshape(pool.table.shape))
         sizes, members = conformal.label_sets(
             support(labels, voters, temperature, codes[voted.size :]),
-            thresholds.least[index_in(labels, known)],
+            thresholds.least[index_in_sorted(labels, known)],
         )
         return sizes, labels.take(members)
 

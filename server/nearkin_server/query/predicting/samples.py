@@ -12,7 +12,7 @@ from nearkin.errors import FailedPrecondition
 from nearkin_server.arrays import Doubles, Ints, Mask
 from nearkin_server.collection.vote_options import no_voters
 from nearkin_server.predict.hashing import is_held_out, row_keys
-from nearkin_server.segment.columns import factorise, index_in
+from nearkin_server.segment.columns import factorise, index_in_sorted
 from nearkin_server.segment.system_columns import CREATED_SEQ, SAMPLE_KEY
 from nearkin_server.shard.protocol import Reader, SearchParams
 
@@ -36,7 +36,10 @@ class ClassSizes(NamedTuple):
 
     def weights(self, labels: Column) -> Doubles:
         """What makes every class count alike. One that the sample lacks is as rare as can be."""
-        return np.asarray(1 / np.append(self.sizes, 1)[index_in(labels, self.classes)])
+        places = index_in_sorted(labels, self.classes)
+        sizes = np.ones(labels.size)
+        sizes[places >= 0] = self.sizes[places[places >= 0]]
+        return 1 / sizes
 
 
 def sampled_column(reader: Reader, params: SearchParams) -> Column:

@@ -20,13 +20,14 @@ from nearkin.core.columns import ITEM_TYPES, ColumnType
 from nearkin.core.expressions import Path
 from nearkin.errors import ResourceExhausted
 from nearkin_server import workers
-from nearkin_server.arrays import Ints
+from nearkin_server.arrays import Ints, Mask
 from nearkin_server.memory import within_budget
 from nearkin_server.segment.columns import Layer, StoredColumn, sorted_distinct
 from nearkin_server.segment.filters.conditions import Columns, Condition, Test, matches
 from nearkin_server.segment.filters.derived import derived
 from nearkin_server.segment.filters.json_paths import values_at
 from nearkin_server.storage.arrow import from_arrow, type_of
+from nearkin_server.widening import widen
 
 _RANGES = ("lt", "le", "gt", "ge")
 _POINTS = ("eq", "in", "contains_any", "contains_all")
@@ -100,6 +101,22 @@ class ValueIndex:
         return Lookup(
             end - start, lambda: (places if is_in_order else _distinct(places)).astype(np.int64)
         )
+
+    def has_any(self, is_wanted: Callable[[Ints], Mask]) -> Mask:
+        """For each value in order, whether one of its places is wanted. It asks about few places,
+        and about the last ones first, since old rows are the likeliest to have been deleted."""
+        found = np.zeros(len(self._values), bool)
+
+        def attempt(values: Ints, width: int) -> Ints:
+            if width > _FEW_ROWS:
+                workers.leave_event_loop()
+            starts, ends = self._starts[values, None], self._starts[values + 1, None]
+            places = self._places[np.maximum(ends - 1 - np.arange(width), starts)]
+            found[values] = is_wanted(places.ravel()).reshape(places.shape).any(axis=1)
+            return values[~found[values] & ((ends - starts)[:, 0] > width)]
+
+        widen(attempt, np.arange(len(found)), 1)
+        return found
 
     def _range(self, tests: Sequence[Test]) -> tuple[int, int]:
         """The numbers of the first value that passes, and of the first one after those."""
