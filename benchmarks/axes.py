@@ -110,6 +110,11 @@ def create_and_drop(run, _):
     run.db.create_collection("shop-0", DIM)
 
 
+def search_each(run, number):
+    for name in run.rows:
+        run.db.collection(name).search(QUERIES[number])
+
+
 def then(first, job):
     return lambda run, n: (first(run, n), job.call(run, n))
 
@@ -176,6 +181,7 @@ AXES = {
         10,
         [
             SEARCH,
+            Job("search each in turn", 10, search_each, 2),
             INFO,
             Job("list", 10, lambda run, _: run.db.list_collections()),
             Job("metrics", 10, lambda run, _: run.metrics(), 5),

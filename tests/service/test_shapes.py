@@ -8,7 +8,7 @@ import pytest
 
 import nearkin
 from nearkin import col
-from nearkin.core import wire
+from nearkin.core import limits, wire
 from nearkin_server.query.pipeline import Pipeline
 from nearkin_server.segment.filters import compiler
 from nearkin_server.service.methods import METHODS
@@ -48,6 +48,19 @@ def test_a_shape_is_the_same_in_any_encoding_and_with_any_inputs():
         assert same is shape
         assert inputs.matrix.values.tolist() == [[1, 2]]
     assert split(name | k, queries, {"k": 4})[0] is not shape
+
+
+def test_every_collection_keeps_its_shapes_while_all_are_searched_in_turn():
+    method, queries = METHODS["Search"], {"values": [1, 2]}
+
+    def shapes():
+        return [
+            method.shape.split(method.request(collection=f"shop-{n}", k=k, queries=queries))[0]
+            for n in range(limits.COLLECTIONS)
+            for k in (1, 10)
+        ]
+
+    assert shapes() == shapes()
 
 
 def test_a_shape_is_planned_once_for_each_snapshot(local, monkeypatch):

@@ -16,6 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from nearkin.core import limits
 from nearkin.core.wire.expressions import VALUE_FIELDS, clear_fields
 from nearkin_server.collection.collection import Collection
 from nearkin_server.collection.engine import Engine
@@ -24,6 +25,9 @@ from nearkin_server.service.placement import Timing
 from nearkin_server.shard.protocol import Reader
 
 _SHAPES_KEPT = 512
+# A form names its collection, so each collection needs a few. Long ones would take much memory.
+_SHORT_FORMS_KEPT = 4 * limits.COLLECTIONS
+_SHORT_FORM_BYTES = 1 << 10
 _EXPRESSIONS = ("where", "boost")
 # Longer options, such as a filter with very many values, are prepared for each call.
 _LONGEST_KEPT = 64 << 10
@@ -148,10 +152,14 @@ def _kept_shape(handler: Any, request_type: Any, options: bytes) -> Shape[Any, A
     return shape
 
 
-@functools.lru_cache(_SHAPES_KEPT)
 def _kept_form(handler: Any, request_type: Any, options: bytes) -> Shape[Any, Any]:
     """The shape of options that have no values in a filter or a boost. There are few of these,
     so a stream of new values pushes none of them out."""
+    kept = _short_forms if len(options) <= _SHORT_FORM_BYTES else _long_forms
+    return kept(handler, request_type, options)
+
+
+def _new_form(handler: Any, request_type: Any, options: bytes) -> Shape[Any, Any]:
     form: Shape[Any, Any] = handler(request_type.FromString(options), is_kept=True)
     if names := _expressions_of(form.request):
         plain = request_type.FromString(options)
@@ -159,6 +167,10 @@ def _kept_form(handler: Any, request_type: Any, options: bytes) -> Shape[Any, An
             plain.ClearField(name)
         form.plain = _kept_form(handler, request_type, plain.SerializeToString())
     return form
+
+
+_short_forms = functools.lru_cache(_SHORT_FORMS_KEPT)(_new_form)
+_long_forms = functools.lru_cache(_SHAPES_KEPT)(_new_form)
 
 
 def _expressions_of(request: Any) -> list[str]:
