@@ -137,10 +137,15 @@ def test_a_lone_line_of_numbers_is_one_vector(imported):
     assert imported("t.jsonl", json_lines(X[0]))["X"] == X[:1]
 
 
-def test_a_key_of_a_payload_has_one_column_in_every_record(imported):
+@pytest.mark.parametrize("page_bytes", [2, 1000])
+def test_a_key_of_a_payload_has_one_column_in_every_record(imported, monkeypatch, page_bytes):
+    monkeypatch.setattr("nearkin_server.cli.tables.table.PAGE_BYTES", page_bytes)
     records = [{"v": X[0], "a": 1, "payload": {"a": 2}}, {"v": X[1], "payload": {"a": 3}}]
     found = imported("t.jsonl", json_lines(*records))
     assert (found["a"], found["payload.a"]) == ([1, None], [2, 3])
+    if page_bytes == 2:  # The first page has given the key its column before the second is read.
+        with pytest.raises(InvalidArgument, match="'a' is a key of 'payload', and of later"):
+            imported("t.jsonl", json_lines(*records[::-1]))
 
 
 def test_an_id_that_a_float_has_rounded_is_refused(imported):
@@ -194,10 +199,18 @@ def test_a_qdrant_export(imported):
         ("t.npy", b"\x93NUMPY\1\0\3\0{(\n", "header of an array is damaged"),
         ("t.npy", npy(X) + npy(X), "more follows its first array"),
         ("t.npy.gz", gzip.compress(npy(X), mtime=0)[:-8] + bytes(8), "CRC check failed"),
+        (
+            "t.jsonl",
+            json_lines(
+                *({"v": {"type": 0, "size": n, "indices": [0], "values": [1.5]}} for n in (3, 5))
+            ),
+            "from 3 to 5 numbers",
+        ),
         ("t.parquet", "a,b", "not a Parquet file"),
         ("t.xlsx", "a,b", "not a workbook"),
         ("t.h5", "a,b", "not an HDF5 file"),
         ("t.faiss", "a,b", "not a Faiss index"),
+        ("t.arff", "@relation r\n@attribute a real\n@data\n1,{2}\n3,5\n", "line 5 has 2 cells"),
         ("t.arff", "a,b", "no @data line"),
         ("t.csv.gz", "a,b", "gzip"),
         ("t.doc", "a,b", "must end in"),

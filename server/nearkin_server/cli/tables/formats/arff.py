@@ -1,5 +1,6 @@
 """Weka's ARFF files, which SciPy reads whole."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,9 @@ from scipy.io import arff
 
 from nearkin_server.cli.tables.formats.source import Source
 from nearkin_server.cli.tables.table import Table, numbered, rows_per_page
+
+# Quoted text, a comment and a row's weight, in which a comma separates no cells.
+_NO_CELLS = re.compile(r"""'[^']*'|"[^"]*"|%.*|,\s*\{[^}]*\}$""")
 
 
 def read(source: Source) -> Table:
@@ -21,6 +25,7 @@ def read(source: Source) -> Table:
         ) from None
     except (StopIteration, IndexError):
         raise ValueError("it has no @data line, or a row is sparse or lacks some cells") from None
+    _refuse_extra_cells(source, len(rows.dtype.names))
 
     def columns() -> Iterator[dict[str, Any]]:
         step = rows_per_page(rows.itemsize)
@@ -28,6 +33,19 @@ def read(source: Source) -> Table:
             yield {name: _column(rows[name][start : start + step]) for name in rows.dtype.names}
 
     return Table(source.path, lambda: numbered(columns()), is_written=True)
+
+
+def _refuse_extra_cells(source: Source, width: int) -> None:
+    """SciPy drops the cells beyond a row's last attribute, though a stray one shifts the others."""
+    with source.text() as file:
+        lines = enumerate(map(str.strip, file), 1)
+        next(number for number, line in lines if line.lower().startswith("@data"))
+        for number, line in lines:
+            cells = _NO_CELLS.sub("", line).rstrip(", \t").count(",") + 1
+            if cells > width:
+                raise ValueError(
+                    f"line {number} has {cells} cells, but there are {width} attributes"
+                )
 
 
 def _column(cells: Any) -> Any:

@@ -100,7 +100,10 @@ def _spark_vectors(parts: dict[str, Any]) -> Any:
         return values
     if not {"size", "indices"} <= parts.keys() or not is_list(parts["indices"].type):
         raise ValueError("it has sparse vectors without their sizes or indices")
-    dim = limits.check("a sparse vector's size", pc.max(parts["size"]).as_py() or 0, limits.DIM, 1)
+    sizes = pc.min_max(parts["size"].filter(is_sparse)).as_py()
+    if sizes["min"] != sizes["max"]:
+        raise ValueError(f"its sparse vectors have from {sizes['min']} to {sizes['max']} numbers")
+    dim = limits.check("a sparse vector's size", sizes["max"] or 0, limits.DIM, 1)
     indices, numbers = parts["indices"].filter(is_sparse), values.filter(is_sparse)
     places = np.asarray(indices.flatten())
     is_paired = pc.list_value_length(indices).equals(pc.list_value_length(numbers))

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from nearkin.core.columns import json_text
+from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
 from nearkin_server.cli.tables import table
 from nearkin_server.cli.tables.formats import nested
@@ -58,7 +59,7 @@ def _not_json(source: Source, place: str, error: Exception) -> InvalidArgument:
 
 def _lines(source: Source) -> Iterator[Page]:
     with source.text() as file:
-        first = 1
+        first, columns = 1, _Columns(source)
         while lines := file.readlines(table.PAGE_BYTES // 2):
             # orjson is several times quicker, but makes a float of an integer beyond 64 bits.
             has_long = pc.match_substring_regex(pa.array(lines), r"[:,\[\s-]\d{19}").true_count
@@ -70,7 +71,7 @@ def _lines(source: Source) -> Iterator[Page]:
                         records.append(_DECODER.decode(line) if has_long else _loads(line))
                     except (ValueError, RecursionError) as error:
                         raise _not_json(source, f"row {row}", error) from None
-            yield Page(np.array(rows, np.int64), _columns(source, records))
+            yield Page(np.array(rows, np.int64), columns.of(records))
             first += len(lines)
 
 
@@ -83,7 +84,7 @@ def _loads(text: str) -> Any:
 
 def _array(source: Source) -> Iterator[Page]:
     with source.text() as file:
-        yield from numbered(_columns(source, records) for records in _items(source, file))
+        yield from numbered(map(_Columns(source).of, _items(source, file)))
 
 
 def _items(source: Source, file: IO[str]) -> Iterator[list[Any]]:
@@ -136,7 +137,7 @@ def _document(source: Source) -> Iterator[Page]:
         raise _not_json(source, f"line {getattr(error, 'lineno', 1)}", error) from None
     step = rows_per_page(len(text) / max(len(records), 1))
     parts = (records[start : start + step] for start in range(0, len(records), step))
-    return numbered(_columns(source, part) for part in parts)
+    return numbered(map(_Columns(source).of, parts))
 
 
 def _records_in(value: Any) -> list[Any]:
@@ -167,31 +168,49 @@ def _lists_of_objects(value: Any) -> Iterator[list[Any]]:
         yield value
 
 
-def _columns(source: Source, values: list[Any]) -> dict[str, Any]:
-    records = [value if type(value) is dict else {"vector": value} for value in values]
-    names = dict.fromkeys(chain.from_iterable(records))
-    if payloads := [own for own in nested.PAYLOADS if own in names and own not in source.whole]:
-        for payload in payloads:
-            _spread(records, payload, names)
+class _Columns:
+    """Turns the records of one pass over a file into columns, a page at a time.
+
+    Each key of a payload gets a column of its own, which is the same in every record.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._payloads = [name for name in nested.PAYLOADS if name not in source.whole]
+        #: The names of all the columns so far.
+        self._taken: set[str] = set()
+        #: The column of each payload's key, by the payload and the key.
+        self._inner: dict[tuple[str, str], str] = {}
+
+    def of(self, values: list[Any]) -> dict[str, Any]:
+        records = [value if type(value) is dict else {"vector": value} for value in values]
         names = dict.fromkeys(chain.from_iterable(records))
-    columns = {name: _array_of(list(map(dict.get, records, repeat(name)))) for name in names}
-    return columns or {"vector": pa.nulls(len(records))}
+        for (payload, _), column in self._inner.items():
+            if column in names:
+                raise ValueError(
+                    f"{quoted(column)} is a key of {payload!r}, and of later records too; pass "
+                    f"--metadata {payload} to keep that whole"
+                )
+        self._taken.update(names)
+        if payloads := [name for name in self._payloads if name in names]:
+            for record in records:
+                self._spread(record, payloads)
+            names = dict.fromkeys(chain.from_iterable(records))
+        columns = {name: _array_of(list(map(dict.get, records, repeat(name)))) for name in names}
+        return columns or {"vector": pa.nulls(len(records))}
 
+    def _spread(self, record: dict[str, Any], payloads: list[str]) -> None:
+        for name in payloads:
+            payload = record.get(name)
+            if payload is None:
+                record.pop(name, None)
+            elif type(payload) is dict and not _is_spark(payload):
+                for key, value in record.pop(name).items():
+                    record[self._inner.get((name, key)) or self._new_column(name, key)] = value
 
-def _spread(records: list[dict[str, Any]], name: str, taken: dict[str, None]) -> None:
-    """Give each key of a payload its own column, and add those to the names that are `taken`."""
-    columns: dict[str, str] = {}
-    for record in records:
-        payload = record.get(name)
-        if payload is None:
-            record.pop(name, None)
-        elif type(payload) is dict and not _is_spark(payload):
-            for key, value in record.pop(name).items():
-                # A key has the same column in every record, whichever other keys that one has.
-                if key not in columns:
-                    columns[key] = nested.field_name(name, key, taken)
-                record[columns[key]] = value
-    taken.update(dict.fromkeys(columns.values()))
+    def _new_column(self, payload: str, key: str) -> str:
+        self._inner[payload, key] = column = nested.field_name(payload, key, self._taken)
+        self._taken.add(column)
+        return column
 
 
 def _is_spark(cell: dict[str, Any]) -> bool:
