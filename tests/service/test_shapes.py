@@ -85,6 +85,8 @@ def test_requests_that_differ_only_in_values_share_their_plan_and_timing(local, 
     def timing(name, where):
         request = METHODS[name].request(collection="shop")
         wire.write_filter(request.where, where)
+        if name == "Classify":
+            request.queries.values.append(0)
         return METHODS[name].shape.split(request)[0].timing
 
     for name in ("Count", "Classify"):

@@ -128,12 +128,12 @@ class Keys:
         if not self.are_needed:
             return
         scheme, _, key = header.partition(" ")
-        given = _digest(key if scheme.lower() == "bearer" else "")
+        if scheme.lower() != "bearer":
+            raise Unauthenticated("this server needs an API key, as in 'authorization: Bearer KEY'")
+        given = _digest(key)
         grants = [may for known, may in self._writes.items() if hmac.compare_digest(known, given)]
         if not grants:
-            raise Unauthenticated(
-                "the API key is not known" if header else "this server needs an API key"
-            )
+            raise Unauthenticated("the API key is not known")
         if writes and not grants[0]:
             raise PermissionDenied("this API key is read-only")
 

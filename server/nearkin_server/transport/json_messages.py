@@ -18,6 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import nearkin.v1.service_pb2  # noqa: F401  # This defines every message.
 from nearkin.errors import InvalidArgument, ResourceExhausted
+from nearkin_server.transport.json_shapes import VECTORS, field_of, spell_out
 
 #: json_format takes a few microseconds for each value, so this much is worth a few milliseconds.
 QUICK_BYTES = 2 << 10
@@ -39,6 +40,8 @@ def from_json(type_name: str, text: bytes, quickly: bool = False) -> bytes:
         arrays = list(_take_floats(document, message.DESCRIPTOR, ()))
         if quickly and len(orjson.dumps(document)) > QUICK_BYTES:
             raise TooSlow
+        document = spell_out(document, message.DESCRIPTOR)
+        arrays += _take_floats(document, message.DESCRIPTOR, ())  # These are from short forms.
         json_format.ParseDict(document, message)
         for names, numbers in arrays:
             field = message
@@ -70,9 +73,7 @@ def _take_floats(
     They are most of a request, and protobuf copies one far faster than json_format reads it.
     """
     for key, value in document.items():
-        field = message_type.fields_by_name.get(key) or message_type.fields_by_camelcase_name.get(
-            key
-        )
+        field = field_of(message_type, key)
         if field is None:
             continue
         if isinstance(value, dict) and field.message_type and field.has_presence:
@@ -80,6 +81,9 @@ def _take_floats(
         elif field.type in _FLOATS and isinstance(value, list) and _are_numbers(value):
             document[key] = []  # json_format still refuses it if the field is not repeated.
             yield (*names, field.name), value
+        elif field.message_type is VECTORS and isinstance(value, list) and _are_numbers(value):
+            document[key] = {}  # One vector in its short form is as quick as in the standard one.
+            yield (*names, field.name, "doubles"), value
 
 
 def _are_numbers(values: list[Any]) -> bool:

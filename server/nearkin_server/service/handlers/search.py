@@ -255,6 +255,9 @@ def search_params_of(request: Any) -> SearchParams:
 
 
 def take_queries(request: Any, extras: Extras | None = None) -> QueryInputs:
+    # Some clients drop a misspelt field silently, and an empty result would hide that.
+    if not request.HasField("queries"):
+        raise InvalidArgument("the request has no queries")
     queries = request.queries
     matrix, packed = wire.read_matrix(queries), wire.is_packed(queries)
     request.ClearField("queries")
