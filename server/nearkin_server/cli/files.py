@@ -11,7 +11,7 @@ from nearkin.core.schema import IndexKind, MetricName
 from nearkin.core.vectors import Dtype
 from nearkin.errors import AlreadyExists, InvalidArgument, NotFound
 from nearkin_server.cli.session import CollectionOption, ScoringOption, Session, Task, Where
-from nearkin_server.cli.tables.options import ReadOptions
+from nearkin_server.cli.tables.options import LabelCase, ReadOptions
 
 InputFile = Annotated[
     Path,
@@ -51,6 +51,9 @@ def import_file(
     file: InputFile,
     collection: Annotated[str, typer.Option("--collection", "-c", help="Made if it is missing.")],
     label: Annotated[str | None, typer.Option(help="The column of labels.")] = None,
+    label_case: Annotated[
+        LabelCase | None, typer.Option(help="Whether labels such as Yes and yes become one.")
+    ] = None,
     id: Annotated[str | None, typer.Option(help="The column of ids; they replace rows.")] = None,
     features: Annotated[list[str] | None, _columns("In place of all numeric columns.")] = None,
     metadata: Annotated[list[str] | None, _columns("Numeric columns to keep as fields.")] = None,
@@ -78,9 +81,8 @@ def import_file(
     if (task or scoring) and not learn:
         raise InvalidArgument("--task and --scoring are for --learn")
     session.creates = True
-    options = ColumnOptions(
-        id, label, features or (), metadata or (), ignore or (), _types(types or []), learn
-    )
+    lists = features or (), metadata or (), ignore or ()
+    options = ColumnOptions(id, label, *lists, _types(types or []), learn, label_case)
     settings = {"metric": metric, "index": index, "recall": recall, "dtype": dtype}
     stated = {name: value for name, value in settings.items() if value is not None}
     importing = Import(session.out, session.db, collection, file, reading, options, scale)

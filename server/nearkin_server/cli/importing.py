@@ -37,6 +37,9 @@ from nearkin_server.cli.tables.readers import open_table
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.tables.table import Page, Table, bad_cell, listed
 
+# A column with more distinct labels holds names, and keeping them all would take much memory.
+_CLASSES_COMPARED = 100_000
+
 
 class Import:
     """One run of `nearkin import`: a file, and the collection that it goes into."""
@@ -143,6 +146,9 @@ class Import:
         if self._layout.cell_types:
             tables = (self._converter.table(page, self._names) for page in self._survey.pages())
             scale = nearkin.Scale.fit_pages(tables)
+            encodings = zip(self._names, scale.encodings, strict=True)
+            if unused := [name for name, own in encodings if not own.is_used]:
+                self._notes.append(f"No distance depends on {listed(unused)}: few values repeat.")
             found = {"dim": len(self._names), "metric": metric, "dtype": "float64", "scale": scale}
             return found | stated
         values = self._converter.vectors(first)
@@ -174,7 +180,7 @@ class Import:
         """
         if ID not in self._layout.cells and schema.type_of(ID) == "string":
             raise InvalidArgument("the collection has text ids, so the import needs --id")
-        keys, rows = [], []
+        keys, rows, classes = [], [], set[str]()
         for page in pages:
             batch = self._batch(page, schema.settings)
             assert batch.matrix
@@ -189,6 +195,11 @@ class Import:
             if ids := batch.columns.get(ID):
                 keys.append(_keys(ids))
                 rows.append(page.rows)
+            labels = batch.columns.get(LABEL)
+            if labels and labels.type == "string" and len(classes) < _CLASSES_COMPARED:
+                classes.update(labels.filled)
+        if not self._layout.label_case:
+            self._check_case(classes)
         if keys:
             every = np.concatenate(keys)
             order = every.argsort(kind="stable")
@@ -197,6 +208,20 @@ class Import:
                 problem = f"it repeats the id of row {first}"
                 raise bad_cell(self._table.path, second, self._layout.cells[ID], problem)
         return schema.settings
+
+    def _check_case(self, classes: set[str]) -> None:
+        """Yes and yes are mostly one class, but A and a may well be two."""
+        spellings: dict[str, list[str]] = {}
+        for label in sorted(classes):
+            spellings.setdefault(label.lower(), []).append(label)
+        if alike := next((own for own in spellings.values() if len(own) > 1), None):
+            doubt = (
+                f"labels {listed(alike)} differ only in case; pass --label-case lower to make "
+                "them one class, or --label-case keep"
+            )
+            if self._learns:  # A space that is fitted to the wrong classes is of no use.
+                raise InvalidArgument(f"{self._table.path.name}: the {doubt}")
+            self._notes.append(f"The {doubt}.")
 
     def _store(self, collection: nearkin.Collection, settings: Settings) -> None:
         stored = 0

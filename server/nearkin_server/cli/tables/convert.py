@@ -5,7 +5,7 @@ from typing import cast
 
 import numpy as np
 
-from nearkin.core.columns import ID, LABEL, Column, ColumnType
+from nearkin.core.columns import ID, LABEL, Column, ColumnType, objects, with_nulls
 from nearkin.core.limits import quoted
 from nearkin.core.vectors import Floats, Matrix
 from nearkin.errors import InvalidArgument
@@ -64,6 +64,8 @@ class Converter:
             columns[part] = cells.column(self.types[part])
             if part == ID:
                 cells.refuse(~columns[part].has_value, "but every row needs an id")
+            elif part == LABEL and self._layout.label_case == "lower":
+                columns[part] = _in_lower_case(columns[part])
         return columns
 
     def _type_of(self, name: str, part: str, stored: ColumnType) -> ColumnType:
@@ -83,6 +85,12 @@ class Converter:
             kept = "text" if own == "string" else "JSON"
             self.notes.append(f"Column {quoted(name)} is kept as {kept}, since {contents.remark}.")
         return own
+
+
+def _in_lower_case(labels: Column) -> Column:
+    if labels.type != "string":
+        return labels
+    return with_nulls("string", objects(map(str.lower, labels.filled)), labels.has_value)
 
 
 def _key_type(name: str, part: str, contents: Contents) -> ColumnType:

@@ -8,6 +8,7 @@ from nearkin.core import limits
 from nearkin.core.columns import ID, LABEL, ColumnType
 from nearkin.core.limits import quoted
 from nearkin.errors import InvalidArgument
+from nearkin_server.cli.tables.options import LabelCase
 from nearkin_server.cli.tables.survey import Survey
 from nearkin_server.cli.tables.table import listed
 
@@ -36,6 +37,7 @@ class ColumnOptions:
     types: Mapping[str, ColumnType] = field(default_factory=dict)
     #: Whether a space is to be learned, in which text, booleans and dates are features too.
     learns: bool = False
+    label_case: LabelCase | None = None
 
     def names(self) -> set[str]:
         lists = [*self.features, *self.metadata, *self.ignore]
@@ -57,6 +59,7 @@ class Layout:
     #: Whether a feature may have gaps; and the type of each, if they include text or dates.
     takes_gaps: bool = False
     cell_types: dict[str, ColumnType] = field(default_factory=dict)
+    label_case: LabelCase | None = None
 
 
 def plain(name: str) -> str:
@@ -151,7 +154,7 @@ def for_import(
                 f"column {quoted(name)} holds vectors too; pass it to --ignore or --metadata"
             )
         cells[name if field in cells else field] = name
-    return Layout(chosen, cells, ignored, types)
+    return Layout(chosen, cells, ignored, types, label_case=options.label_case)
 
 
 def for_queries(
@@ -160,6 +163,13 @@ def for_queries(
     names = _Names(survey)
     cells = {ID: names.one(options.id)} if options.id else {}
     if options.features:
+        for name in options.features:
+            if name in features and not names.like(name):
+                raise InvalidArgument(
+                    f"{survey.table.path.name} has no column {quoted(name)}, which the collection "
+                    "has as a feature; add it, with empty cells where it is unknown, or import "
+                    f"again with --ignore {quoted(name)}"
+                )
         return Layout(names.many(options.features), cells)
     rest = [name for name in survey.kinds if name not in cells.values() and plain(name) != LABEL]
     rest = _without(rest, list(survey.table.hints.get("columns", ())))

@@ -7,6 +7,7 @@ import typer
 
 Mark = Literal[".", ","]
 DateOrder = Literal["dmy", "mdy"]
+LabelCase = Literal["lower", "keep"]
 
 
 def _option(help: str) -> Any:

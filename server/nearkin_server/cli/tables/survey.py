@@ -231,6 +231,8 @@ def _remark(tally: Tally, kinds: Counter[str], names: dict[str, str]) -> str | N
         odd = [form for form in tally.examples if names.get(form, form) not in (*expected, "gap")]
         if odd and 2 * sum(kinds[own] for own in expected) >= kinds.total():
             return f"{_example(tally, min(odd, key=tally.examples.__getitem__))} is no {what}"
+    if 2 * tally.forms["decorated"] > kinds.total():
+        return f"{_example(tally, 'decorated')} is no plain number"
     return None
 
 

@@ -26,6 +26,10 @@ GAPS = frozenset(
         "?",
         r"\N",
         ".",
+        "-",
+        "--",
+        "\N{EN DASH}",
+        "\N{EM DASH}",
     ]
 )
 OTHER_MARK: dict[Mark, Mark] = {".": ",", ",": "."}
