@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast
 
@@ -12,7 +13,7 @@ from nearkin.core.endpoint import DEFAULT_ADDRESS, Endpoint, Options
 from nearkin.core.expressions import Filter
 from nearkin.core.rpc import Rpc
 from nearkin.core.threads import DaemonPool
-from nearkin.errors import FailedPrecondition, NearkinError
+from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError
 from nearkin.results import Rows
 
 P = ParamSpec("P")
@@ -165,6 +166,10 @@ def open(path: str | os.PathLike[str] | None = None, *, read_only: bool = False)
     writer or with none. Each read sees every write that was acknowledged before it. Such a client
     survives a fork, and writes nothing.
     """
+    if isinstance(path, str) and re.fullmatch(r"https?://.*|(localhost|[\d.]{7,}):\d+", path):
+        raise InvalidArgument(
+            f"nearkin.open takes a directory; for a server, use nearkin.Client({path!r})"
+        )
     try:
         from nearkin_server.transport.in_process import InProcess
     except ModuleNotFoundError as error:

@@ -1,5 +1,6 @@
 """Results as tables, and parts of results."""
 
+import json
 from datetime import UTC, datetime
 from xml.etree import ElementTree
 
@@ -122,3 +123,28 @@ def test_a_notebook_shows_text_as_text(shop):
         assert MARKUP in [cell.text for cell in page.iter("td")]
         assert page.find(".//script") is None
         assert len(page.findall(".//tbody/tr")) <= 20
+
+
+def test_dicts_are_ready_for_json(shop):
+    rows = shop.search([0, 0], k=3, fields=True, vectors=True).to_dicts()
+    assert json.loads(json.dumps(rows, allow_nan=False)) == rows
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    assert columns == METADATA | {
+        "query": [0, 0, 0],
+        "rank": [0, 1, 2],
+        "id": ["a", "b", "c"],
+        "distance": [0, 1, 3],
+        "label": [1, 1, 2],
+        "added": ["2026-05-01T00:00:00.000000Z", None, None],
+        "metadata.distance": METADATA["distance"],
+        "vector": [[0, 0], [1, 0], [3, 0]],
+    }
+    votes = shop.classify([3, 0], k=1).to_dicts()
+    assert json.dumps(votes) == '[{"label": 2, "confidence": 1.0, "nearest_distance": 0.0}]'
+    assert shop.get([]).to_dicts() == []
+
+
+def test_a_gap_in_a_vector_is_none_in_a_dict(local):
+    rows = [[1, np.nan], [2, 3], [4, 5]]
+    table = local.create_collection("table", scale=nearkin.Scale.fit(rows))
+    assert table.get(table.add(rows)[:1]).to_dicts()[0]["vector"] == [1, None]

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from nearkin.core.columns import ID, LABEL, Column, as_column
 from nearkin.core.columns.reading import check_ordered, is_lone
 from nearkin.core.columns.tables import as_table
+from nearkin.core.limits import quoted
 from nearkin.core.schema import check_field_name, describe
+from nearkin.core.vectors import Matrix
 from nearkin.errors import InvalidArgument
 
 
@@ -44,6 +46,17 @@ def cells_of_rows(
         if name not in columns or column.raw_cells() != columns[name].raw_cells():
             columns[check_field_name(name)] = column
     return Cells(columns, table.absent)
+
+
+def check_not_a_column(labels: Any, matrix: Matrix, cells: Cells) -> None:
+    """Refuse the name of a column as the lone label, which every row would be given."""
+    if not isinstance(labels, str) or len(matrix.values) < 2:
+        return
+    if labels in matrix.names or (labels != LABEL and labels in cells.columns):
+        raise InvalidArgument(
+            f"labels is {quoted(labels)}, the name of a column; pass its values, as in "
+            f"labels=table[{quoted(labels)}], and leave it out of the vectors"
+        )
 
 
 def cells_of_matches(label: Any, metadata: Any) -> dict[str, Column]:

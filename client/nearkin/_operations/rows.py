@@ -7,7 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._operations.base import Handle, Operation
-from nearkin._operations.cells import cells_of_matches, cells_of_rows, is_same_for_all
+from nearkin._operations.cells import (
+    cells_of_matches,
+    cells_of_rows,
+    check_not_a_column,
+    is_same_for_all,
+)
 from nearkin._operations.collections import pin
 from nearkin._operations.queries import field_names
 from nearkin.core import limits, wire
@@ -52,6 +57,7 @@ def upsert(
     check_ordered(ids, "ids")
     id_column, matrix = as_ids(ids), as_matrix(vectors, "vectors")
     cells = cells_of_rows(id_column, labels, metadata, len(matrix.values), is_lone(ids))
+    check_not_a_column(labels, matrix, cells)
     batch, keep = Batch(cells.columns, matrix), {} if replace else cells.unnamed
     yield from _write(
         self, "Upsert", pb.UpsertRequest, batch, keep, replace=flag("replace", replace)
@@ -69,6 +75,7 @@ def add(
     matrix = as_matrix(vectors, "vectors")
     size = len(matrix.values)
     cells = cells_of_rows(None, labels, metadata, size, size == 1 and is_one_vector(vectors))
+    check_not_a_column(labels, matrix, cells)
     responses = yield from _write(self, "Add", pb.AddRequest, Batch(cells.columns, matrix), {})
     return concatenate([wire.read_column(response.ids) for response in responses]).values
 

@@ -265,8 +265,11 @@ def feature_order(given: Sequence[str], known: Sequence[str], what: str) -> list
         if all(re.fullmatch(r"column \d+", name) for name in known):
             return list(range(len(given)))
         missing, extra = set(known) - position.keys(), position.keys() - set(known)
+        faults = [f"{quoted(sorted(missing))} are missing"] if missing else []
+        if extra:
+            faults.append(f"{quoted(sorted(extra))} are unknown")
+        advice = "" if missing else "; leave those columns out"
         raise InvalidArgument(
-            f"{what}: the features differ from the collection's: "
-            f"{quoted(sorted(missing))} are missing, and {quoted(sorted(extra))} are unknown"
+            f"{what}: the features differ from the collection's: {', and '.join(faults)}{advice}"
         )
     return [position[name] for name in known or given]

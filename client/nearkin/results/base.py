@@ -35,6 +35,12 @@ class Tabular(ABC):
 
         return exports.to_arrow(self._table())
 
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """As a dict for each row, ready for JSON: a gap is None, and a time is ISO 8601 text."""
+        from nearkin.results import exports
+
+        return exports.to_dicts(self._table())
+
     def _repr_html_(self) -> str:
         from nearkin.results import exports
 

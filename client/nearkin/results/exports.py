@@ -1,4 +1,4 @@
-"""A result's table in pandas, in Arrow and in a notebook. Each library is imported on demand."""
+"""A result's table in pandas, Arrow, dicts and a notebook. Each library is imported on demand."""
 
 import html
 import importlib
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.core.columns import Column, objects
+from nearkin.core.columns import Column, convert_column, objects
 from nearkin.errors import FailedPrecondition
 from nearkin.results.base import Table
 
@@ -25,6 +25,11 @@ def to_pandas(table: Table) -> Any:
 def to_arrow(table: Table) -> Any:
     pa = _library("pyarrow")
     return pa.table({name: _arrow_array(pa, cells) for name, cells in table.items()})
+
+
+def to_dicts(table: Table) -> list[dict[str, Any]]:
+    rows = zip(*map(_json_values, table.values()), strict=True)
+    return [dict(zip(table, row, strict=True)) for row in rows]
 
 
 def to_html(table: Table) -> str:
@@ -84,6 +89,15 @@ def _arrow_array(pa: Any, cells: Column | NDArray[Any]) -> Any:
     }
     array = pa.array(cells.values, types.get(cells.type), mask=~cells.has_value)
     return pa.json_().wrap_array(array) if cells.type == "json" else array
+
+
+def _json_values(cells: Column | NDArray[Any]) -> list[Any]:
+    if isinstance(cells, Column):
+        is_time = cells.type == "timestamp"
+        return (convert_column(cells, "string", "a time") if is_time else cells).to_list()
+    if cells.dtype.kind == "f":  # JSON has no NaN, which is a gap in a vector, and no infinity.
+        cells = np.where(np.isfinite(cells), cells.astype(object), np.array(None))
+    return list(cells.tolist())
 
 
 def _first_cells(cells: Column | NDArray[Any]) -> list[Any]:

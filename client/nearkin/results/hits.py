@@ -117,6 +117,12 @@ class Hits(Tabular):
     def __getitem__(self, query: int | np.integer[Any] | Selection) -> "list[Neighbor] | Hits":
         if not isinstance(query, int | np.integer):
             return self._of_queries(positions(query, len(self)))
+        if not -len(self) <= query < len(self):
+            skipped = "; unknown ids were skipped, see hits.found" if not self.found.all() else ""
+            raise IndexError(
+                f"hits[{query}] would be the neighbours of query {query}, but the number of "
+                f"queries is {len(self)}{skipped}"
+            )
         end = self._ends[query]
         rows = slice(end - self.counts[query], end)
         columns = [self._columns[ID], self._labels, *map(self._columns.__getitem__, self._fields)]
