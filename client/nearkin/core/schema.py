@@ -67,6 +67,11 @@ class Settings:
         return self.row_format
 
     @cached_property
+    def widest_dim(self) -> int:
+        """The larger of a row's dimensions and its point's, by which blocks of work are sized."""
+        return max(self.dim, self.point_format.dim)
+
+    @cached_property
     def table(self) -> Mapping[str, ColumnType]:
         """The fields that rows are encoded from, if they are a table with text or dates."""
         return self.scale.fields if self.scale else {}

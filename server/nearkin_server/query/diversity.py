@@ -20,7 +20,7 @@ def diversified(reader: Reader, found: Neighbors, k: int, diversity: float) -> N
     places = np.where(is_real, (counts.cumsum() - counts)[:, None] + np.arange(width), 0)
     distances = np.where(is_real, found.distances[places], np.inf)
     k, settings = min(k, width), reader.state.schema.settings
-    dim = max(settings.dim, settings.point_format.dim)
+    dim = settings.widest_dim
     # A model's scores stay the same when its items grow and its users shrink, but the products
     # of items do not. So under dot, both sides of the trade-off are made free of scale.
     if not METRICS[settings.metric].is_distance:

@@ -236,7 +236,7 @@ def _best_rows(parts: list[Neighbors], count: int) -> Neighbors:
 def _distances_to_nearest(reader: Reader, side: Weighted, ids: Column) -> Doubles:
     """For each of these rows, its least weighted distance to an example."""
     settings = reader.state.schema.settings
-    dim = max(settings.dim, settings.point_format.dim)
+    dim = settings.widest_dim
 
     def measure(chunk: slice) -> Doubles:
         pool = vectors_of(reader, ids.take(chunk))

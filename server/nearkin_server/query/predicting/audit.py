@@ -144,7 +144,7 @@ class _Survey:
         """Each page with the place of its first row. A lone row has no others to judge it."""
         if self.size < 2:
             return
-        width = max(self._settings.dim, self._settings.point_format.dim, 8 * self._k)
+        width = max(self._settings.widest_dim, 8 * self._k)
         step = max(_NUMBERS_PER_PAGE // width, 1)
         for first in range(0, self.size, step):
             after = int(self._created[first]) - 1
@@ -210,9 +210,7 @@ class _Survey:
 
     def _fit_opinion(self) -> linear.LinearOpinion | None:
         form, classes = self._settings.query_format, self._classes.size
-        rows = min(
-            self._voters, _OPINION_ROWS, 2 * _NUMBERS_PER_PAGE // max(form.dim, self._settings.dim)
-        )
+        rows = min(self._voters, _OPINION_ROWS, 2 * _NUMBERS_PER_PAGE // self._settings.widest_dim)
         if form.is_bits or not linear.is_feasible(rows, form.dim, classes):
             return None
         sample = self._reader.scan(SAMPLE_KEY, -1, rows, self._voting, [CREATED_SEQ], vectors=True)

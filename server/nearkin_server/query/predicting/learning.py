@@ -84,7 +84,7 @@ def _fit(
         raise InvalidArgument('"hamming" stores bits, which have no linear map to learn')
     task = task_in(reader, params, options.task)
     scoring = scoring_for(task, options.scoring)
-    dim = max(settings.dim, settings.query_format.dim)
+    dim = settings.widest_dim
     rows = learning.sample_size(reader.count(params), dim)
     if not rows:
         raise no_voters(reader, params)

@@ -65,7 +65,7 @@ def sample_rows(
     target, settings = params.having, reader.state.schema.settings
     assert target is not None
     share = settings.scale.map.held_out if settings.scale and settings.scale.map else 1
-    rows = min(rows, _SAMPLE_NUMBERS // max(settings.dim, settings.point_format.dim))
+    rows = min(rows, _SAMPLE_NUMBERS // settings.widest_dim)
     wanted = min(math.ceil(rows / share), max(rows, _LABEL_ROWS))
     reach = max(wanted, _LABEL_ROWS if class_rows else 0)
     drawn = reader.scan(SAMPLE_KEY, -1, reach, params, [ID, target])
@@ -91,7 +91,7 @@ def sample_rows(
 
 def _pages(reader: Reader, ids: Column, names: list[str]) -> Iterator[Batch]:
     settings = reader.state.schema.settings
-    step = max(_PAGE_NUMBERS // max(settings.dim, settings.point_format.dim), 1)
+    step = max(_PAGE_NUMBERS // settings.widest_dim, 1)
     for start in range(0, ids.size, step):
         yield reader.get(ids.take(slice(start, start + step)), names, vectors=True)[1]
 
