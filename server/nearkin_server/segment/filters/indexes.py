@@ -161,7 +161,7 @@ class _Demand:
         self._passes_left = 0 if self._is_small else _PASSES_BEFORE_INDEXING
         self._building = threading.Lock()
 
-    def ask(self, array: Any) -> ValueIndex | None:
+    def ask(self, read: Callable[[], Any]) -> ValueIndex | None:
         """One thread builds the index when it is due. Others make their passes meanwhile."""
         if not self._is_small:
             try:
@@ -171,6 +171,7 @@ class _Demand:
         self._passes_left -= 1
         if self._passes_left < 0 and self._building.acquire(blocking=False):
             try:
+                array = read()
                 # The reservation lasts for as long as this name does.
                 _reservation = within_budget(_size_of_index(array), dict)
                 self.index = self.index or ValueIndex(array)
@@ -268,7 +269,7 @@ def _in_layer(
         return Lookup(0, lambda: np.empty(0, np.int64))
     demand = derived(layer, ("index", at), lambda: _Demand(layer.size))
     index = demand.index or demand.ask(
-        values_at(layer, at[0]).by_type[at[1]] if at else layer.array
+        lambda: values_at(layer, at[0]).by_type[at[1]] if at else layer.array
     )
     return index.look_up(tests) if index else None
 
