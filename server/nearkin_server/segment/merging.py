@@ -10,8 +10,9 @@ from nearkin.core.vectors import Floats
 from nearkin_server.arrays import Ints, Mask
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import Layer, StoredColumn
+from nearkin_server.segment.data import SegmentData
 from nearkin_server.segment.live import LiveRows
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import CELL_BYTES
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.column_types import COLUMN_TYPES

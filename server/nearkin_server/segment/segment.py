@@ -26,9 +26,6 @@ from nearkin_server.segment.system_columns import (
 from nearkin_server.storage.records import Indexing
 from nearkin_server.widening import WIDENING
 
-#: `SegmentData` is named here too, since a segment is rarely used without it.
-__all__ = ["Segment", "SegmentData"]
-
 # After a search, writes expect more of them for so long.
 _SEARCHED_SECONDS = 1
 _SMALL_ROWS = 4096

@@ -15,9 +15,9 @@ from nearkin.core.schema import Points, Settings
 from nearkin_server.arrays import Ints
 from nearkin_server.lazy import cached_property
 from nearkin_server.segment.columns import Layer, StoredColumn
-from nearkin_server.segment.data import WantedIds
+from nearkin_server.segment.data import SegmentData, WantedIds
 from nearkin_server.segment.live import LiveRows
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import bytes_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, SEQ
 from nearkin_server.space.vectors import Vectors

@@ -9,8 +9,9 @@ from nearkin.core.columns import ID, Column, concatenate, nulls
 from nearkin.core.schema import Batch, Points, Settings
 from nearkin_server.arrays import Mask
 from nearkin_server.segment.columns import StoredColumn
+from nearkin_server.segment.data import SegmentData
 from nearkin_server.segment.retyping import retyped
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import bytes_in
 from nearkin_server.segment.system_columns import CREATED_SEQ, PLACE_BITS, SEQ
 from nearkin_server.segment.tail import appended

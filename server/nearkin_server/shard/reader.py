@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from nearkin.errors import DataLoss
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.data import SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.sizes import batch_bytes
 from nearkin_server.segment.store import SegmentStore
 from nearkin_server.shard.apply import apply

@@ -10,7 +10,8 @@ from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning.experience import latest_queries
 from nearkin_server.memory import MemoryBudget
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.data import SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.shard.reader import ShardReader
 from nearkin_server.storage.entries import CollectionState
 

@@ -8,8 +8,9 @@ from typing import ClassVar
 
 from nearkin_server.index import build
 from nearkin_server.memory import release_freed
+from nearkin_server.segment.data import SegmentData
 from nearkin_server.segment.merging import Merge
-from nearkin_server.segment.segment import Segment, SegmentData
+from nearkin_server.segment.segment import Segment
 from nearkin_server.shard.optimizer.indexer import Builder, Indexer
 from nearkin_server.shard.optimizer.recall_checks import RecallChecker
 from nearkin_server.shard.reader import ShardReader
