@@ -1,6 +1,7 @@
 """Turning rows into points: standardising, encoding a table, and a learned map."""
 
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,6 +31,11 @@ from nearkin.errors import InvalidArgument
 _BLOCK = 1 << 18
 # ISO 8601 also allows a date without its dashes, but such text is more often a code.
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+# An amount or a date, as in 1.219,99 €, 8%, 34 or 31/01/2026. Longer runs of digits are codes.
+_QUANTITY = re.compile(r"[-+$€£ ]*(\d+([.,/]\d+)+|\d+(?= ?[%$€£])|[1-9]\d{0,2}) ?[%$€£]?")
+_SAMPLED_TEXTS = 500
+# Fewer distinct values serve well enough as categories.
+_MANY_VALUES = 20
 
 
 class LearnedMap:
@@ -114,7 +120,15 @@ class Scale:
         text that holds only ISO 8601 dates, as ``pandas.read_csv`` leaves them, counts as dates.
         """
         matrix = as_matrix(vectors, "vectors")
-        return cls.fit_pages([matrix._replace(cells=tuple(map(_with_dates_read, matrix.cells)))])
+        matrix = matrix._replace(cells=tuple(map(_with_dates_read, matrix.cells)))
+        for name, column in zip(matrix.names, matrix.cells, strict=False):
+            if example := _unparsed_quantity(column):
+                warnings.warn(
+                    f"column {quoted(name)} is text, such as {quoted(example)}, so near values do "
+                    "not count as alike; convert it to numbers or dates first",
+                    stacklevel=2,
+                )
+        return cls.fit_pages([matrix])
 
     @classmethod
     def fit_pages(cls, pages: Iterable[Any], feature_names: Sequence[str] = ()) -> "Scale":
@@ -239,6 +253,16 @@ def _with_dates_read(column: Column) -> Column:
         with suppress(InvalidArgument):
             return cast_column(column, "timestamp", "a column")
     return column
+
+
+def _unparsed_quantity(column: Column) -> str | None:
+    """One of its cells, if it is text that mostly spells amounts or dates."""
+    if column.type != "string":
+        return None
+    texts = column.filled
+    sample = set(texts[:: len(texts) // _SAMPLED_TEXTS + 1])
+    quantities = list(filter(_QUANTITY.fullmatch, sample))
+    return min(quantities) if len(quantities) > max(_MANY_VALUES, len(sample) // 2) else None
 
 
 class _Moments:

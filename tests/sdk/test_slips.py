@@ -1,5 +1,6 @@
 """Slips that are easy to make, and that would otherwise go unnoticed or unexplained."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -35,3 +36,31 @@ def test_a_query_that_a_result_lacks(local):
     with pytest.raises(IndexError, match=r"query 1, but the number of queries is 1$"):
         shop.search([0])[1]
     assert shop.search([0])[-1][0].id == 1
+
+
+@pytest.mark.parametrize("form", ["1.2{},99 €", "${}", "{}%", "{}", "01/02/20{}"])
+def test_fitting_warns_of_numbers_and_dates_that_are_still_text(form):
+    texts = [*map(form.format, range(10, 60)), "-", None]
+    with pytest.warns(UserWarning, match="column 'fee' is text, such as"):
+        nearkin.Scale.fit({"x": range(52), "fee": texts})
+
+
+@pytest.mark.filterwarnings("error")
+def test_codes_and_few_grades_are_fitted_without_a_warning():
+    table = {
+        "postcode": [f"{997 * n:05}" for n in range(60)],
+        "sku": [f"K-{n}" for n in range(60)],
+        "grade": ["1.5", "2.5", "3"] * 20,
+    }
+    encodings = nearkin.Scale.fit(table).encodings
+    assert [own.categories for own in encodings] == [(), (), ("1.5", "2.5", "3")]
+
+
+@pytest.mark.filterwarnings("error")
+def test_classifying_amounts_warns(local):
+    shop, rows = local.create_collection("shop", 1), np.arange(30.0)
+    shop.add(rows[:, None], labels=rows + 0.99, metadata={"stars": rows % 9 / 2, "code": rows})
+    with pytest.warns(UserWarning, match="30 distinct numbers .* use regress"):
+        shop.classify([3], k=1)
+    assert shop.classify([3], k=1, target="stars").labels.tolist() == [1.5]
+    assert shop.classify([3], k=1, target="code").labels.tolist() == [3]

@@ -20,6 +20,8 @@ from nearkin.v1 import predict_pb2 as pb
 
 # Sizes the requests of a call that leaves k to the server.
 _LARGEST_DEFAULT_K = 64
+# Ratings in half steps are classes, but more fractions than this are amounts.
+_MOST_FRACTIONAL_CLASSES = 20
 _NO_CLASSES = ("", np.empty(0))
 
 
@@ -72,6 +74,7 @@ def classify(
         self._known_classes[key] = _, classes = next(reversed(lists.items()))
         if len(lists) > 1:  # A write between the parts of a large batch has changed the classes.
             classes = np.unique(np.concatenate([*lists.values()]))
+        _warn_of_quantities(classes)
     _warn_of_few_voters(responses[0].poll)
     return Classification(responses, coverage is not None, classes)
 
@@ -148,6 +151,15 @@ def _classes_in(response: pb.ClassifyResponse, known: NDArray[Any]) -> NDArray[A
     classes = wire.read_column(response.classes).values
     classes.flags.writeable = False  # Later results share it.
     return classes
+
+
+def _warn_of_quantities(classes: NDArray[Any]) -> None:
+    if classes.dtype.kind == "f" and np.count_nonzero(classes % 1) > _MOST_FRACTIONAL_CLASSES:
+        warnings.warn(
+            f"classify takes each of {len(classes):,} distinct numbers for a class of its own; "
+            "to predict a number, use regress",
+            stacklevel=4,
+        )
 
 
 def _warn_of_few_voters(summary: pb.Poll) -> None:
