@@ -1,6 +1,6 @@
 """Calls to a server: their names, their ids, and the sizes that they are cut to."""
 
-import uuid
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +36,7 @@ class Rpc(NamedTuple):
 
 
 def request_id() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 def split(sizes: NDArray[np.int64], most_rows: int = limits.ROWS) -> list[slice]:

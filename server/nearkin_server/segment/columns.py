@@ -49,7 +49,9 @@ class Layer:
         if self.type == "null":
             return nulls(len(places))
         if self.is_text:
-            return from_arrow(self.array.take(places))
+            # Calling one of Arrow's kernels takes several times as long as reading one cell.
+            array = self.array
+            return from_arrow(array.slice(places[0], 1) if len(places) == 1 else array.take(places))
         if self.size <= _COPIED_ROWS or (self.is_full and self.type != "bool"):
             return self.numbers.take(places)
         array = self.array  # read in place, so that processes share a mapped file's pages
