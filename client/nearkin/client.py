@@ -148,6 +148,7 @@ class Client:
         return self._transport.stream(rpc)
 
     def close(self) -> None:
+        """Close the connections, or the directory. A later call raises ``FailedPrecondition``."""
         self._transport.close()
 
     def __enter__(self) -> Self:

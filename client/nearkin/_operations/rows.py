@@ -50,9 +50,14 @@ def upsert(
 ) -> Operation[None]:
     """Write rows under the given integer or string ids. If an id repeats, the last wins.
 
-    ``metadata`` is a frame, a list of dicts, or a dict that has for each field either one value
-    for each row or a lone value for all of them. None clears a cell. A row that exists keeps the
-    label and the fields that are not named here, unless ``replace=True``.
+    Args:
+        ids: One for each row. A ``uuid.UUID`` stands for its string.
+        vectors: One vector, a matrix, or a table whose columns are matched to features by name.
+        labels: One for each row, or a lone one for all of them.
+        metadata: A frame, a list of dicts, or a dict that has for each field either one value for
+            each row or a lone value for all of them. None clears a cell.
+        replace: Clear the label and the fields that are not named here. Without it, a row that
+            exists keeps them.
     """
     check_ordered(ids, "ids")
     id_column, matrix = as_ids(ids), as_matrix(vectors, "vectors")

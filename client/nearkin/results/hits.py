@@ -49,10 +49,12 @@ class Hits(Tabular):
 
     @cached_property
     def ids(self) -> NDArray[Any]:
+        """The neighbours' ids: integers, or strings in an array of objects."""
         return self._shaped(joined(self._parts, "ids"))
 
     @cached_property
     def distances(self) -> NDArray[np.float64]:
+        """Under the collection's metric. Smaller is nearer, so ``"dot"`` negates the product."""
         return self._shaped(joined(self._parts, "distances"))
 
     @cached_property
@@ -84,6 +86,7 @@ class Hits(Tabular):
 
     @cached_property
     def labels(self) -> NDArray[Any]:
+        """The neighbours' labels, with None for a row that has none."""
         return self._shaped(self._labels.to_array())
 
     @cached_property
