@@ -162,8 +162,8 @@ class Import:
             vectors = map(self._converter.vectors, self._survey.pages())
             scale = nearkin.Scale.fit_pages(vectors, self._names)
             if self._learns and scale.is_plain:  # Queries may have gaps where this file has none.
-                encodings = [Encoding("float")] * len(scale.mean)
-                scale = nearkin.Scale(scale.mean, scale.deviation, self._names, encodings)
+                floats = [Encoding("float")] * len(scale.mean)
+                scale = nearkin.Scale(scale.mean, scale.deviation, self._names, floats)
             found["scale"] = scale
         return found | stated
 

@@ -113,7 +113,8 @@ class ValueIndex:
             starts, ends = self._starts[values, None], self._starts[values + 1, None]
             places = self._places[np.maximum(ends - 1 - np.arange(width), starts)]
             found[values] = is_wanted(places.ravel()).reshape(places.shape).any(axis=1)
-            return values[~found[values] & ((ends - starts)[:, 0] > width)]
+            undecided: Ints = values[~found[values] & ((ends - starts)[:, 0] > width)]
+            return undecided
 
         widen(attempt, np.arange(len(found)), 1)
         return found
