@@ -90,6 +90,10 @@ def test_a_raw_record_is_classified(create, post):
     ("method", "body", "words"),
     [
         ("Upsert", {"rows": [{"id": 1}]}, "rows must be an object with some of ids, vectors"),
+        ("Search", {"recall": True}, "recall must be a number, not True"),
+        ("Search", {"queries": {"values": [1, True]}}, "queries.values[1] must be a number"),
+        ("Get", {"missing": True}, "missing must be text, not True"),
+        ("Get", {"missing": 2.5}, "missing must be text, not 2.5"),
         ("Upsert", {"rows": {"metadata": [{}]}}, "rows.metadata must be an object with a value"),
         ("Upsert", {"rows": {"vectors": [[1, 2], [3]]}}, "rows.vectors: row 1 has 1 dimensions"),
         ("Upsert", {"rows": {"ids": {"ints": [1, None]}}}, "ints[1] must be a number, not null"),

@@ -67,7 +67,7 @@ def _field(value: Any, message_type: Any, key: str, parent: str) -> Any:
         return _item(value, field, place)
     if not isinstance(value, list):
         raise _misshapen(place, "a list", value)
-    if field.message_type or field.enum_type or {list, dict, type(None)} & set(map(type, value)):
+    if field.message_type or field.enum_type or not _misfits(field).isdisjoint(map(type, value)):
         return [_item(own, field, f"{place}[{number}]") for number, own in enumerate(value)]
     return value
 
@@ -75,7 +75,7 @@ def _field(value: Any, message_type: Any, key: str, parent: str) -> Any:
 def _item(value: Any, field: Any, place: str) -> Any:
     if field.message_type:
         return spell_out(value, field.message_type, place)
-    if value is None or isinstance(value, list | dict):
+    if type(value) in _misfits(field):
         raise _misshapen(place, _noun(field), value)
     enum = field.enum_type
     if enum and isinstance(value, str) and value not in enum.values_by_name:
@@ -111,6 +111,16 @@ def _holds_a_list(field: Any) -> bool:
     # The supported releases of protobuf share no attribute of a field that says so.
     blank = GetMessageClass(field.containing_type)()
     return isinstance(getattr(blank, field.name), MutableSequence)
+
+
+@functools.cache
+def _misfits(field: Any) -> set[type]:
+    """The types that a plain field cannot have. json_format would take true for the number 1, and
+    round a fraction down to the number of an enum's value."""
+    misfits = {list, dict, type(None)}
+    if field.type != FieldDescriptor.TYPE_BOOL:
+        misfits.add(bool)
+    return misfits | {float} if field.enum_type else misfits
 
 
 def _noun(field: Any) -> str:
