@@ -1,10 +1,12 @@
-"""Mixed load from 64 clients whose answers are all checked, and then ten times too much load."""
+"""Mixed load whose answers are all checked, and then ten times too much load."""
 
 import argparse
 import asyncio
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
@@ -13,57 +15,122 @@ import psutil
 
 import nearkin
 from benchmarks.common import print_table, served
+from benchmarks.mixed import Operator, Tenant, create_shop
 from nearkin.core.rpc import path
 from nearkin.v1.rows_pb2 import CountRequest
 from nearkin.v1.search_pb2 import SearchRequest
-from tests.ledger import DIM, Ledger, vectors_of
-from tests.support import stored_bytes
 
-CLIENTS, ROWS_EACH = 64, 1500
+TENANTS, ROWS_EACH = 32, 3000
+#: The operator's rounds are this far apart, or nearer if a fifth of the run is shorter.
+OPERATOR_SECONDS = 60
+COLUMNS = [
+    *["fifth", "calls/s", "memory, MiB: median (peak)", "segments, MiB", "logs, MiB"],
+    *["threads", "descriptors", "read, ms: p50 (p99)", "write, ms: p50 (p99)"],
+    *["server's CPU, µs a call", "clients' CPU, µs a call"],
+]
 
 
-def client(address, number, until):
-    """Only this client writes its ids, so it knows what each read of them must return."""
-    ledger, rng, calls = Ledger(number, ROWS_EACH), np.random.default_rng(number), 0
-    own = (nearkin.col("id") >= ledger.ids[0]) & (nearkin.col("id") <= ledger.ids[-1])
-    with nearkin.Client(address) as db:
-        shop = db.collection("shop")
-        ledger.write(shop, "upsert", ROWS_EACH)
-        while time.monotonic() < until:
-            ledger.write(shop, size=rng.choice([1, 30, 200]))
-            ledger.check(shop)
-            rows = shop.get(rng.choice(ledger.ids, 20), missing="skip")
-            assert shop.count(own) == ledger.rows
-            assert (shop.search(rows.vectors, 1, exact=True).distances == 0).all()
-            assert (
-                shop.classify(rows.vectors, 1, where=own, exact=True).labels == rows.labels
-            ).all()
-            for query in vectors_of(rng.random(10), 1):
-                distances = shop.search(query).distances
-                assert distances.shape == (1, 10) and (np.diff(distances) >= 0).all()
-            calls += 16
-    return calls
+class Gauges:
+    """Measures a server with its workers and its other child processes."""
+
+    def __init__(self, server):
+        self._writer = psutil.Process(server.process.pid)
+        arguments = self._writer.cmdline()
+        self._data = Path(arguments[arguments.index("--data") + 1])
+
+    def sample(self):
+        """MiB of memory, of segments and of logs; threads; and descriptors."""
+
+        def use(process):
+            memory = process.memory_info()
+            return (memory.rss - memory.shared) / 2**20, process.num_threads(), process.num_fds()
+
+        memory, threads, descriptors = self._total(use)
+        files = []
+        with suppress(FileNotFoundError):  # A collection is dropped while it is listed.
+            files += self._data.rglob("*")
+        sizes = Counter()
+        for file in files:
+            with suppress(FileNotFoundError):
+                sizes[file.parent.name == "segments"] += file.stat().st_size / 2**20
+        return memory, sizes[True], sizes[False], threads, descriptors
+
+    def cpu_seconds(self):
+        """The server's, with its children that have ended, and this process's."""
+        return np.array([self._total(lambda own: sum(own.cpu_times()[:4])), time.process_time()])
+
+    def _total(self, measure):
+        values = [measure(self._writer)]
+        for child in self._writer.children(recursive=True):
+            with suppress(psutil.Error):  # It has just ended.
+                values.append(measure(child))
+        return np.sum(values, axis=0)
+
+
+def watch(gauges, tenants, seconds, stop):
+    """The columns for the next part of the run. Sizes and counts are medians of its samples."""
+    samples, cpu, start = [], gauges.cpu_seconds(), time.monotonic()
+    while time.monotonic() < start + seconds and not stop.wait(min(1, seconds / 10)):
+        samples.append(gauges.sample())
+    cpu, elapsed = gauges.cpu_seconds() - cpu, time.monotonic() - start
+    times = {"read": [], "write": []}
+    for tenant in tenants:
+        for kind, all_times in times.items():
+            own, tenant.seconds[kind] = tenant.seconds[kind], []
+            all_times += own
+    calls, (memory, *others) = sum(map(len, times.values())), np.median(samples, axis=0)
+    return calls, [
+        f"{calls / elapsed:,.0f}",
+        f"{memory:,.0f} ({max(samples)[0]:,.0f})",
+        *(f"{value:,.0f}" for value in others),
+        *("{:.1f} ({:.0f})".format(*np.percentile(own, [50, 99]) * 1e3) for own in times.values()),
+        *(f"{value:,.0f}" for value in cpu / calls * 1e6),
+    ]
 
 
 def soak(server, db, duration):
-    db.create_collection("shop", DIM, index="ivf")
-    process, until = psutil.Process(server.process.pid), time.monotonic() + duration
-    data = Path(process.cmdline()[process.cmdline().index("--data") + 1])
+    create_shop(db)
+    stop, gauges, counts = threading.Event(), Gauges(server), []
 
-    def peaks():
-        samples = []
-        for _ in range(duration // 5):
-            time.sleep(1)
-            memory = process.memory_info()
-            sizes = [(memory.rss - memory.shared) >> 20, stored_bytes(data) >> 20]
-            samples.append([*sizes, process.num_threads(), process.num_fds()])
-        return np.max(samples, axis=0)
+    def repeat(step, seconds=0):
+        try:
+            while not stop.is_set():
+                due = time.monotonic() + seconds
+                step()
+                stop.wait(due - time.monotonic())
+        finally:
+            stop.set()
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(client, server.address, n, until) for n in range(CLIENTS)]
-        header = ["fifth of the run", "peak MiB of memory", "MiB of disk", "threads", "descriptors"]
-        print_table(header, ([fifth, *peaks()] for fifth in range(1, 6)))
-    print(f"{sum(future.result() for future in clients):,} calls, with no error or wrong answer.")
+    def fifths():
+        for fifth in range(1, 6):
+            calls, columns = watch(gauges, tenants, duration / 5, stop)
+            if stop.is_set():
+                return
+            counts.append(calls)
+            yield fifth, *columns
+
+    with ExitStack() as stack:
+        tenants, operator = [], Operator(db)
+        for number in range(TENANTS):
+            client = stack.enter_context(nearkin.Client([server.address, server.url][number % 2]))
+            tenants.append(Tenant(client, number, ROWS_EACH))
+        db.collection("shop").wait_until_indexed()
+        pool = stack.enter_context(ThreadPoolExecutor(TENANTS + 1))
+        work = [pool.submit(repeat, tenant.step) for tenant in tenants]
+        work.append(pool.submit(repeat, operator.step, min(OPERATOR_SECONDS, duration / 5)))
+        try:
+            print_table(COLUMNS, fifths())
+        finally:
+            stop.set()
+            for future in work:
+                future.result()
+        for tenant in tenants:
+            tenant.check_all()
+    assert [line for line in server.lines if "ERROR" in line] == []
+    print(
+        f"\n{sum(counts):,} calls over gRPC and HTTP, and {operator.rounds} rounds of alter, "
+        "learn, backup and restore, with no error or wrong answer."
+    )
 
 
 async def overload(address, shop):
@@ -113,10 +180,12 @@ async def overload(address, shop):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=300, help="0 runs only the overload.")
-    duration = parser.parse_args().seconds
+    parser.add_argument("--workers", default="2", help="For the mixed load.")
+    options = parser.parse_args()
+    if options.seconds:
+        with served("--http-port", "0", "--workers", options.workers) as (server, db):
+            soak(server, db, options.seconds)
     with served() as (server, db):
-        if duration:
-            soak(server, db, duration)
         flat = db.create_collection("flat", 128, index="flat")
         flat.add(np.random.default_rng(1).random((50_000, 128), np.float32))
         asyncio.run(overload(server.address, flat))
