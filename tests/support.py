@@ -6,6 +6,7 @@ import threading
 import time
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 import nearkin
 
@@ -19,9 +20,8 @@ def distances(queries, rows, metric="l2"):
         return -queries @ rows.T
     if metric == "cosine":
         queries, rows = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (queries, rows))
-        return np.array([((rows - query) ** 2).sum(axis=1) / 2 for query in queries])
-    order = 1 if metric == "l1" else 2
-    return np.array([np.linalg.norm(rows - query, order, axis=1) for query in queries])
+        return cdist(queries, rows, "sqeuclidean") / 2
+    return cdist(queries, rows, "cityblock" if metric == "l1" else "euclidean")
 
 
 def fast_distances(queries, rows, metric="l2"):
