@@ -77,6 +77,14 @@ def test_a_directory_of_parts(imported):
         imported("out")
 
 
+def test_a_partition_key_keeps_its_leading_zeros(imported):
+    for zip_code, row in zip(("01234", "90210", "__HIVE_DEFAULT_PARTITION__"), X, strict=True):
+        Path(f"out/year=2026/zip={zip_code}").mkdir(parents=True)
+        pq.write_table(pa.table({"v": [row]}), f"out/year=2026/zip={zip_code}/part.parquet")
+    found = imported("out")
+    assert (found["zip"], found["year"]) == (["01234", "90210", None], [2026] * 3)
+
+
 SPARK = [{"type": 1, "size": None, "indices": None, "values": row} for row in X]
 SPARK[1] = {"type": 0, "size": 2, "indices": [0], "values": [2.5]}
 
@@ -240,6 +248,8 @@ def test_arff(imported):
     )
     found = imported("t.arff", text, "--label", "class", "--metadata", "n")
     assert (found["X"], found["n"], found["label"]) == ([[0.5], [2.5]], [1, None], ["v w", None])
+    with pytest.raises(InvalidArgument, match="line 7 has an integer"):
+        imported("t.arff", text.replace("0.5,1,", f"0.5,{2**53 + 1},"), "--metadata", "n")
 
 
 def test_a_workbook_with_several_sheets(imported):

@@ -13,6 +13,7 @@ from nearkin_server.cli.tables.table import Table, numbered, rows_per_page
 
 # Quoted text, a comment and a row's weight, in which a comma separates no cells.
 _NO_CELLS = re.compile(r"""'[^']*'|"[^"]*"|%.*|,\s*\{[^}]*\}$""")
+_LONG = re.compile(r"[-+]?\d{16,300}")
 
 
 def read(source: Source) -> Table:
@@ -25,7 +26,7 @@ def read(source: Source) -> Table:
         ) from None
     except (StopIteration, IndexError):
         raise ValueError("it has no @data line, or a row is sparse or lacks some cells") from None
-    _refuse_extra_cells(source, len(rows.dtype.names))
+    _refuse_lost_cells(source, [rows.dtype[name].kind for name in rows.dtype.names])
 
     def columns() -> Iterator[dict[str, Any]]:
         step = rows_per_page(rows.itemsize)
@@ -35,17 +36,24 @@ def read(source: Source) -> Table:
     return Table(source.path, lambda: numbered(columns()), is_written=True)
 
 
-def _refuse_extra_cells(source: Source, width: int) -> None:
-    """SciPy drops the cells beyond a row's last attribute, though a stray one shifts the others."""
+def _refuse_lost_cells(source: Source, kinds: list[str]) -> None:
+    """SciPy drops the cells beyond a row's last attribute, though a stray one shifts the others.
+    And it reads every number as a float, which rounds a long integer."""
     with source.text() as file:
         lines = enumerate(map(str.strip, file), 1)
         next(number for number, line in lines if line.lower().startswith("@data"))
         for number, line in lines:
-            cells = _NO_CELLS.sub("", line).rstrip(", \t").count(",") + 1
-            if cells > width:
+            cells = _NO_CELLS.sub("", line).rstrip(", \t").split(",")
+            if len(cells) > len(kinds):
                 raise ValueError(
-                    f"line {number} has {cells} cells, but there are {width} attributes"
+                    f"line {number} has {len(cells)} cells, but there are {len(kinds)} attributes"
                 )
+            for cell, kind in zip(cells, kinds, strict=False) if _LONG.search(line) else ():
+                if kind == "f" and _LONG.fullmatch(cell.strip()) and float(cell) != int(cell):
+                    raise ValueError(
+                        f"line {number} has an integer that ARFF's numbers cannot hold; "
+                        "save it as CSV"
+                    )
 
 
 def _column(cells: Any) -> Any:

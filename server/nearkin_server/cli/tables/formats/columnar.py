@@ -60,17 +60,33 @@ def read_directory(source: Source) -> Table:
 
 def _partition_keys(root: Path, parts: list[Path]) -> dict[Path, dict[str, Any]]:
     """The cells that each part's directories give it, by names such as year=2024."""
-    import pyarrow.dataset
+    import pyarrow.dataset as datasets
 
-    dataset = pyarrow.dataset.dataset(
-        list(map(str, parts)),
-        format="parquet" if _magic(parts[0]) == b"PAR1" else "ipc",
-        partitioning="hive",
-        partition_base_dir=str(root),
-    )
+    def keys(partitioning: Any) -> dict[Path, dict[str, Any]]:
+        dataset = datasets.dataset(
+            list(map(str, parts)),
+            format="parquet" if _magic(parts[0]) == b"PAR1" else "ipc",
+            partitioning=partitioning,
+            partition_base_dir=str(root),
+        )
+        return {
+            Path(own.path): datasets.get_partition_keys(own.partition_expression)
+            for own in dataset.get_fragments()
+        }
+
+    # Arrow takes zip=01234 for a number. A key that does not survive that is read as text.
+    inferred = keys("hive")
+    schema = pa.schema({name: pa.string() for own in inferred.values() for name in own})
+    texts = keys(datasets.partitioning(schema, flavor="hive"))
+    codes = {
+        name
+        for part, own in inferred.items()
+        for name, value in own.items()
+        if value is not None and str(value) != texts[part][name]
+    }
     return {
-        Path(own.path): pyarrow.dataset.get_partition_keys(own.partition_expression)
-        for own in dataset.get_fragments()
+        part: {name: texts[part][name] if name in codes else value for name, value in own.items()}
+        for part, own in inferred.items()
     }
 
 
