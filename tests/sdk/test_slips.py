@@ -6,6 +6,8 @@ import pytest
 
 import nearkin
 from nearkin import InvalidArgument
+from nearkin.core.rpc import Rpc
+from nearkin.v1.rows_pb2 import AddRequest
 
 
 @pytest.mark.parametrize("address", ["http://localhost:7465", "localhost:7464", "127.0.0.1:7464"])
@@ -64,3 +66,10 @@ def test_classifying_amounts_warns(local):
         shop.classify([3], k=1)
     assert shop.classify([3], k=1, target="stars").labels.tolist() == [1.5]
     assert shop.classify([3], k=1, target="code").labels.tolist() == [3]
+
+
+def test_text_that_came_as_json_is_refused_as_such(local):
+    shop = local.create_collection("shop", 1, fields={"town": "string"})
+    rows = {"vectors": {"values": [0]}, "metadata": {"town": {"json_texts": ['"Bath"']}}}
+    with pytest.raises(InvalidArgument, match="has 'Bath' in a column of JSON values"):
+        local.call(Rpc("Add", AddRequest(collection=shop.name, rows=rows)))

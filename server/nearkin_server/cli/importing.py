@@ -146,8 +146,8 @@ class Import:
         if self._layout.cell_types:
             tables = (self._converter.table(page, self._names) for page in self._survey.pages())
             scale = nearkin.Scale.fit_pages(tables)
-            encodings = zip(self._names, scale.encodings, strict=True)
-            if unused := [name for name, own in encodings if not own.is_used]:
+            pairs = zip(self._names, scale.encodings, strict=True)
+            if unused := [name for name, own in pairs if not own.is_used]:
                 self._notes.append(f"No distance depends on {listed(unused)}: few values repeat.")
             found = {"dim": len(self._names), "metric": metric, "dtype": "float64", "scale": scale}
             return found | stated

@@ -120,7 +120,9 @@ def _converted(column: Column, type: ColumnType, convert: _Convert, name: str) -
 def _misfit(column: Column, row: int, type: ColumnType, name: str) -> CellRefused:
     [value] = _without_timestamps(column.take(slice(row, row + 1))).to_list()
     message = f"{name} holds {type} values, and row {row} has {limits.quoted(value)}"
-    if type == "timestamp":
+    if column.type == "json" and type not in ITEM_TYPES and not isinstance(value, list | dict):
+        message += " in a column of JSON values"  # The value alone may look as if it fits.
+    elif type == "timestamp":
         message += "; use a datetime, or ISO 8601 text such as '2026-05-01T12:00:00Z'"
     return CellRefused.at(row, value, message)
 
