@@ -19,6 +19,8 @@ from nearkin_server.storage.column_types import COLUMN_TYPES
 _FOLDED_AT = 1 / 4
 # A layer below this size is quicker to copy than to read through a patch.
 _SMALL_LAYER_BYTES = 64 << 10
+# A write folds no more text than this. More is left to the background; see `segment.folding`.
+_MOST_FOLDED_BYTES = 32 << 20
 # Up to this size, a layer that NumPy cannot view is copied, which makes reading it quicker.
 _COPIED_ROWS = 4096
 
@@ -122,6 +124,15 @@ class StoredColumn:
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
+    @cached_property
+    def deferred_fold(self) -> int | None:
+        """The lowest layer that the patches above it should be folded into, if no write will."""
+        for start, lower in enumerate(self.layers[:-1]):
+            patches = self.layers[start + 1 :]
+            if _is_deferred([lower, *patches]) and _should_fold(lower, *patches):
+                return start
+        return None
+
     def map(self, function: Callable[[Layer], Any]) -> Any:
         """Apply a function that gives an Arrow value for each cell, without joining the layers."""
         base, *patches = self.layers
@@ -172,7 +183,7 @@ class StoredColumn:
 
     def patched(self, patch: Layer) -> "StoredColumn":
         layers = [*self.layers, patch]
-        while len(layers) > 1 and _should_fold(*layers[-2:]):
+        while len(layers) > 1 and _should_fold(*layers[-2:]) and not _is_deferred(layers[-2:]):
             layers[-2:] = [_folded(*layers[-2:])]
         return StoredColumn(layers)
 
@@ -192,12 +203,17 @@ class StoredColumn:
         return [*parts, (self.layers[0], rows)], back
 
 
-def _should_fold(lower: Layer, patch: Layer) -> bool:
+def _is_deferred(layers: Sequence[Layer]) -> bool:
+    size = sum([layer.nbytes for layer in layers])
+    return size > _MOST_FOLDED_BYTES and COLUMN_TYPES[layers[-1].type].is_plain_text
+
+
+def _should_fold(lower: Layer, *patches: Layer) -> bool:
     lower_bytes = max(lower.nbytes, 8 * lower.size)  # a base without a type takes no space yet
     return (
         lower_bytes < _SMALL_LAYER_BYTES
-        or patch.nbytes >= _FOLDED_AT * lower_bytes
-        or patch.size >= _FOLDED_AT * lower.size
+        or sum([patch.nbytes for patch in patches]) >= _FOLDED_AT * lower_bytes
+        or sum([patch.size for patch in patches]) >= _FOLDED_AT * lower.size
     )
 
 

@@ -13,10 +13,9 @@ from nearkin_server.segment.columns import Layer, StoredColumn
 from nearkin_server.segment.data import SegmentData
 from nearkin_server.segment.live import LiveRows
 from nearkin_server.segment.segment import Segment
-from nearkin_server.segment.sizes import CELL_BYTES
 from nearkin_server.space.vectors import Vectors
 from nearkin_server.storage.column_types import COLUMN_TYPES
-from nearkin_server.storage.scratch import Scratch
+from nearkin_server.storage.scratch import Scratch, text_blocks
 
 _BLOCK_BYTES = 4 << 20
 # Columns that are larger than this in all wait for their checkpoint in scratch files.
@@ -81,7 +80,7 @@ class Merge:
             arrow_type = _arrow_type(parts)
             if size <= _IN_MEMORY_BYTES:
                 array = self._joined(parts)
-            elif arrow_type in (pa.large_string(), pa.large_binary()):
+            elif any(part and COLUMN_TYPES[part.type].is_plain_text for part in parts):
                 array = scratch.joined_texts(self._text_blocks(parts), arrow_type)
             else:
                 array = scratch.copy(self._joined(parts))
@@ -143,9 +142,7 @@ class Merge:
             part.text_bytes(rows) if part else np.zeros(len(rows), np.int64)
             for part, rows in zip(parts, self._rows, strict=True)
         ]
-        ends = (self._in_order(np.concatenate(sizes)) + CELL_BYTES).cumsum()
-        cuts = np.flatnonzero(np.diff(ends // _BLOCK_BYTES)) + 1
-        for places in np.split(np.arange(self.size), cuts):
+        for places in text_blocks(self._in_order(np.concatenate(sizes))):
             yield self._cells(parts, places)
 
     def _cells(self, parts: Parts, places: Ints) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from nearkin_server.segment.folding import Fold
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment
 from nearkin_server.shard.reader import ShardReader
@@ -11,6 +12,7 @@ from nearkin_server.shard.snapshot import Snapshot
 from nearkin_server.storage.files import File
 from nearkin_server.storage.log import Manifest
 from nearkin_server.storage.records import files_in
+from nearkin_server.storage.scratch import Scratch
 
 
 class ShardWriter:
@@ -47,6 +49,14 @@ class ShardWriter:
             gone = {source.data for source in merge.sources}
             rest = [segment for segment in segments if segment.data not in gone]
             self.shard.replace_segments([merged, *rest] if merged.live.count else rest)
+
+    def fold(self, fold: Fold) -> None:
+        """Fold patches, and publish the result with those that have come meanwhile."""
+        with self.workspace() as prefix:
+            layer = fold.layer(Scratch(self._store.files.directory, prefix))
+        with self.shard.lock:
+            segments = self.shard.snapshot.segments
+            self.shard.replace_segments([fold.applied(own, layer) for own in segments])
 
     def replace_index(self, built: Segment) -> None:
         """Give the indexes of `built` to the segment that has its data, if there still is one."""

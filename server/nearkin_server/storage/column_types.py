@@ -17,6 +17,11 @@ class StoredType(NamedTuple):
     #: Whether each cell has any number of items.
     is_list: bool = False
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether each cell is one run of bytes."""
+        return self.is_text and not self.is_list
+
 
 COLUMN_TYPES: dict[ColumnType, StoredType] = {
     "null": StoredType(pa.null()),

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from nearkin_server.arrays import Ints
 from nearkin_server.storage import arrow
+
+_BLOCK_BYTES = 4 << 20
+
+
+def text_blocks(sizes: Ints) -> list[Ints]:
+    """The places of texts of these sizes, in runs that are fit for `Scratch.joined_texts`."""
+    ends = (sizes + 8).cumsum()  # Each has an offset too.
+    return np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(ends // _BLOCK_BYTES)) + 1)
 
 
 class Scratch(NamedTuple):

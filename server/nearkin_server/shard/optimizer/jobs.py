@@ -9,6 +9,7 @@ from typing import ClassVar
 from nearkin_server.index import build
 from nearkin_server.memory import release_freed
 from nearkin_server.segment.data import SegmentData
+from nearkin_server.segment.folding import Fold
 from nearkin_server.segment.merging import Merge
 from nearkin_server.segment.segment import Segment
 from nearkin_server.shard.optimizer.indexer import Builder, Indexer
@@ -85,6 +86,23 @@ class MergeJob(Job):
             scratch = Scratch(self._writer.shard.store.files.directory, prefix)
             merge.join_columns(self._writer.shard.snapshot.segments, scratch)
             self._writer.replace_sources(merge, built)
+
+
+@dataclass
+class FoldJob(Job):
+    """Folds the patches that updates have left on a column of much text."""
+
+    writer: ShardWriter
+    fold: Fold
+    #: The scheduler's for a long job, which the optimizer has taken for this one.
+    slot: threading.Lock
+
+    def run(self) -> None:
+        self.writer.fold(self.fold)
+        self.writer.checkpoint()
+
+    def release(self) -> None:
+        self.slot.release()
 
 
 @dataclass

@@ -13,6 +13,7 @@ from nearkin.errors import FailedPrecondition, NearkinError, NotFound, Unavailab
 from nearkin_server import workers
 from nearkin_server.index import build
 from nearkin_server.index.tuning import choice
+from nearkin_server.segment.folding import due_fold
 from nearkin_server.segment.segment import Segment
 from nearkin_server.segment.system_columns import PLACE_BITS
 from nearkin_server.shard.apply import is_tail_sized
@@ -103,7 +104,7 @@ class Optimizer:
         return not any(own.unsaved or own.waiting() for own in learned) and not self._to_autotune()
 
     def next_merge(self) -> jobs.Job | None:
-        """A merge, or failing that a checkpoint, or failing that some tidying."""
+        """A merge; or failing that a fold, a checkpoint or some tidying."""
         shard, now = self._shard, time.monotonic()
         if shard.snapshot is self._idle_at or now < self._retry_at or not self._leads():
             return None
@@ -115,12 +116,15 @@ class Optimizer:
             bulk = is_loading and not self._is_serving() and now > self._hurry_until
             if job := self._merge_job(bulk):
                 return job
+            fold = due_fold(own for own in segments if own.data not in shard.claimed)
+            if fold and self._scheduler.long_job.acquire(blocking=False):
+                return jobs.FoldJob(self._writer, fold, self._scheduler.long_job)
             if shard.saved is not shard.snapshot:
                 unwritten = sum(own.data.vectors.nbytes for own in segments if not own.data.files)
                 is_due = policy.needs_checkpoint(quiet_seconds, shard.logged_bytes, unwritten)
                 if is_due and self._checkpoint_slot.acquire(blocking=False):
                     return jobs.CheckpointJob(self._writer, self._checkpoint_slot)
-            elif not (is_loading or shard.claimed or self._due_merge(bulk=False)):
+            elif not (is_loading or fold or shard.claimed or self._due_merge(bulk=False)):
                 self._idle_at = shard.snapshot
                 return jobs.TidyJob(shard)
         return None
