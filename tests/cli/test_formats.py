@@ -157,7 +157,7 @@ def test_a_key_of_a_payload_has_one_column_in_every_record(imported, monkeypatch
 
 
 def test_an_id_that_a_float_has_rounded_is_refused(imported):
-    text = f"@relation r\n@attribute a real\n@attribute n integer\n@data\n1,{2**53 + 1}\n3,4\n"
+    text = "@relation r\n@attribute a real\n@attribute n integer\n@data\n1,9.1e15\n3,4\n"
     with pytest.raises(InvalidArgument, match=r"row 1, column 'n'.*lost some digits"):
         imported("t.arff", text, "--id", "n")
 
