@@ -196,6 +196,14 @@ def test_pipelined_requests_are_answered_in_order(server, create):
     assert answers[-1].status == 400
 
 
+@pytest.mark.parametrize(
+    ("changes", "status"), [({"connection": "upgrade, close"}, 200), ({"content_type": "x"}, 415)]
+)
+def test_an_offer_to_upgrade_changes_no_answer(server, changes, status):
+    offer = {"connection": "upgrade", "upgrade": "h2c"}
+    assert post(server.url, "ListCollections", **offer | changes).status == status
+
+
 def test_threads_and_tasks_each_get_their_own_answer(url, line):
     async def together():
         async with nearkin.AsyncClient(url) as db:

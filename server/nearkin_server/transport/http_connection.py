@@ -203,6 +203,15 @@ class Connection(asyncio.Protocol):
         return self._parser.get_http_version() == "1.0"
 
     def _parse(self, data: bytes) -> None:
+        arrived = len(data)
+        while data:
+            data = self._feed(data)
+        if self._is_receiving:
+            self._check_unfinished(arrived)
+
+    def _feed(self, data: bytes) -> bytes:
+        """Returns what must be parsed again. Inside the handler of an upgrade, that would hide
+        the errors of the callbacks, which httptools passes on as the context of its own."""
         self._head_bytes += len(data)
         try:
             self._parser.feed_data(data)
@@ -212,7 +221,8 @@ class Connection(asyncio.Protocol):
             headers = [b"%b: %b" % field for field in self._headers if not _is_upgrade(*field)]
             head = [b"POST %b HTTP/1.1" % self._target, *headers, b"", b""]
             self._parser = httptools.HttpRequestParser(self)
-            self._parse(b"\r\n".join(head) + data[upgrade.args[0] :])
+            parsed: int = upgrade.args[0]
+            return b"\r\n".join(head) + data[parsed:]
         except httptools.HttpParserCallbackError as error:
             if not isinstance(error.__context__, _LastRequest):
                 raise error.__context__ or error from None
@@ -220,8 +230,7 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             message = f"the request is not HTTP/1.1: {error}"
             raise Refusal.of(InvalidArgument.code, message) from None
-        if self._is_receiving:
-            self._check_unfinished(len(data))
+        return b""
 
     def _check_unfinished(self, arrived: int) -> None:
         if self._head_bytes > limits.HEAD_BYTES:
