@@ -1,191 +1,193 @@
-"""Malformed requests get clear refusals. Set NEARKIN_FUZZ_REQUESTS for a longer run."""
+"""Malformed requests get clear refusals, on every wire.
 
-import gzip
+Set NEARKIN_FUZZ_REQUESTS for a longer run, and NEARKIN_SEED for another. `-s` shows the counts.
+"""
+
+import http.client
 import json
 import os
 import random
+import re
 import resource
 import socket
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, defaultdict
+from contextlib import closing, suppress
+from itertools import islice
+from typing import NamedTuple
 
 import grpc
-import numpy as np
-from google.protobuf import json_format
-from google.protobuf.message import DecodeError
 
 import nearkin
-from nearkin.core.rpc import SERVICE, path
-from nearkin.v1 import service_pb2
+from nearkin.core import connect
+from nearkin.core.rpc import path
+from nearkin.v1.service_pb2 import ExchangeRequest, ExchangeResponse
 from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.service.methods import METHODS
-from tests.transport.wires import Caller, post, request
+from tests.transport import sound
+from tests.transport.malformed import REQUEST_TYPES, STREAMS, Spoiler, request_fields
+from tests.transport.wires import Caller
 
-REQUESTS = int(os.environ.get("NEARKIN_FUZZ_REQUESTS", 4000))
+REQUESTS = int(os.environ.get("NEARKIN_FUZZ_REQUESTS", 5500))
+SEED = int(os.environ.get("NEARKIN_SEED", 0))
+#: So many must set every field, and get every method to accept some on every wire.
+THOROUGH = 100_000
 CLEAR = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "ALREADY_EXISTS", "FAILED_PRECONDITION"}
 CLEAR |= {"RESOURCE_EXHAUSTED"}
-METRICS = ["l2", "l1", "cosine", "dot"]
-TEXTS = [*METRICS, "", "id", "label", "price", "tags", "\0stamp", "@", "../x", "é\n", "x" * 70_000]
-FLOATS = [0, 0.5, 1, -1, 2, 1e-320, 1e38, 1e308, float("nan"), float("inf")]
-INTEGERS = [0, 1, 2, 3, 7, -1, 1000, 100_000, 2**31 - 1, 2**32 - 1, 2**63 - 1, -(2**63)]
-
-VECTORS, IDS = {"values": [1, 2, 3, 4], "dim": 2}, {"ints": [1, 2]}
-WHERE = {"test": {"field": "price", "operator": "OPERATOR_LT", "values": {"floats": [20]}}}
-ROWS = {"vectors": VECTORS, "labels": IDS, "metadata": {"price": {"floats": [1, 2]}}}
-STATE = {"name": "new", "settings": {"dim": 2}, "position": 9, "columns": {"label": 1}}
-SOUND = {
-    "Upsert": [{"rows": ROWS | {"ids": IDS}}],
-    "Add": [{"rows": ROWS}],
-    "Update": [{"rows": {"ids": IDS, "labels": IDS}}],
-    "Delete": [{"ids": IDS, "where": WHERE}],
-    "Get": [{"ids": IDS}],
-    "Search": [{"queries": VECTORS, "where": WHERE, "variety": {"group_by": "label"}}],
-    "Within": [{"queries": VECTORS, "radius": 2, "exclude": {"ids": IDS}}],
-    "Similar": [{"ids": IDS, "variety": {"diversity": 0.5}}],
-    "Recommend": [{"positive": {"ids": IDS}, "negative": {"vectors": VECTORS}, "strategy": 2}],
-    "Classify": [{"queries": VECTORS}, {"queries": VECTORS, "coverage": 0.5, "explain": True}],
-    "Regress": [{"queries": VECTORS, "target": "price", "coverage": 0.5, "vote": 4}],
-    "CreateCollection": [{"name": "new", "settings": {"dim": 2}}],
-    "SetDefaultVote": [{"choice": {"k": 3}}],
-    "Restore": [
-        {"begin": STATE},
-        {
-            "uid": "@restoring new",
-            "rows": {"rows": ROWS | {"ids": IDS}, "stamps": IDS, "born": IDS},
-        },
-    ],
-}
+#: Broken HTTP may also be refused for its head, run into its own timeout, or get no answer.
+CLEAR_HTTP = {"no answer", *(f"HTTP {status}" for status in (100, 200, 400, 403, 404, 405, 409))}
+CLEAR_HTTP |= {f"HTTP {status}" for status in (415, 429, 431, 501, 504)}
+#: How often each wire is used. One use of the stream sends `STREAMED` requests.
+WIRES = {"gRPC": 20, "gRPC stream": 2, "HTTP protobuf": 20, "HTTP JSON": 20, "broken HTTP": 20}
+STREAMED = 16
+READS = [name for name, method in METHODS.items() if not method.writes]
 
 
-def scalar(rng, field):
-    if field.type == field.TYPE_BYTES:
-        return rng.randbytes(rng.choice([1, 7, 8, 16, 32]))
-    choices = {field.TYPE_STRING: TEXTS, field.TYPE_BOOL: [True, False]}
-    choices |= {field.TYPE_DOUBLE: FLOATS, field.TYPE_FLOAT: FLOATS, field.TYPE_ENUM: range(7)}
-    return rng.choice(choices.get(field.type, INTEGERS))
+class Outcome(NamedTuple):
+    """What became of one request."""
+
+    method: str
+    status: str
+    message: str
+    sent: object
 
 
-def mutate(rng, message):
-    present = [field for field, _ in message.ListFields() if field.message_type]
-    field = rng.choice(present if present and rng.random() < 0.5 else message.DESCRIPTOR.fields)
-    value, inner = getattr(message, field.name), field.message_type
-    if rng.random() < 0.1:
-        message.ClearField(field.name)
-    elif inner and inner.GetOptions().map_entry:
-        key, own = rng.choice(TEXTS), inner.fields_by_name["value"]
-        mutate(rng, value[key]) if own.message_type else value.update({key: scalar(rng, own)})
-    elif inner:
-        mutate(rng, value.add() if hasattr(value, "add") else value)
-    elif hasattr(value, "extend"):
-        value[:] = [scalar(rng, field) for _ in range(rng.choice([1, 2, 2, 4]))]
-    else:
-        setattr(message, field.name, scalar(rng, field))
+class Sender:
+    """Sends malformed requests on any wire, and gives their outcomes."""
 
+    def __init__(self, server, spoiler):
+        self._url, self._spoiler = server.url, spoiler
+        options = [("grpc.max_receive_message_length", -1)]
+        self._channel = channel = grpc.insecure_channel(server.address, options)
+        self._calls = {
+            name: (channel.unary_stream if name in STREAMS else channel.unary_unary)(path(name))
+            for name in REQUEST_TYPES
+        }
+        self._http = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)
 
-def malformed(rng):
-    name = rng.choice([name for name, own in METHODS.items() if own.request.DESCRIPTOR.fields])
-    request = json_format.ParseDict(rng.choice(SOUND.get(name, [{}])), METHODS[name].request())
-    if hasattr(request, "collection"):
-        request.collection = rng.choice(METRICS)
-    for _ in range(rng.randint(1, 3)):
+    def send(self, wire):
+        match wire:
+            case "gRPC":
+                return [self._over_grpc()]
+            case "gRPC stream":
+                return self._over_stream()
+            case "broken HTTP":
+                return [self._broken()]
+        return [self._over_http(is_json=wire == "HTTP JSON")]
+
+    def close(self):
+        self._channel.close()
+        self._http.close()
+
+    def _over_grpc(self):
+        name, data = self._spoiler.protobuf()
         try:
-            mutate(rng, request)
-        except ValueError:  # the number does not fit the field
-            continue
-    if hasattr(request, "where") and rng.random() < 0.02:
-        node = request.where
-        for _ in range(rng.choice([33, 90, 300])):
-            node = node.negated
-        node.SetInParent()
-    data = bytearray(request.SerializeToString())
-    if data and rng.random() < 0.15:
-        data[rng.randrange(len(data))] = rng.randrange(256)
-    return name, bytes(data[: rng.randrange(len(data) + 1)] if rng.random() < 0.05 else data)
+            response = self._calls[name](data, timeout=60)
+            answers = answers_in(response) if name == "Exchange" else []
+            if name == "Backup":
+                list(response)
+        except grpc.RpcError as error:
+            return Outcome(name, error.code().name, error.details(), data)
+        for answer in answers:  # Each of these calls may have a timeout of its own.
+            if status_of(answer) not in (*CLEAR, "DEADLINE_EXCEEDED"):
+                return Outcome(name, status_of(answer), answer.message, data)
+        return Outcome(name, "OK", "", data)
+
+    def _over_stream(self):
+        """A sound exchange of malformed reads."""
+        request = ExchangeRequest()
+        for id in range(STREAMED):
+            name, data = self._spoiler.protobuf(READS)
+            request.calls.add(id=id, method=name, request=data)
+        answers = answers_in(self._calls["Exchange"](request.SerializeToString(), timeout=60))
+        assert [answer.id for answer in answers] == list(range(STREAMED))
+        return [
+            Outcome(call.method, status_of(answer), answer.message, call.request)
+            for call, answer in zip(request.calls, answers, strict=True)
+        ]
+
+    def _over_http(self, is_json):
+        name, body, headers = self._spoiler.http(is_json)
+        try:
+            self._http.request("POST", path(name), body, headers)
+            response = self._http.getresponse()
+            answer, error = response.read(), None
+        except (OSError, http.client.HTTPException) as failure:
+            self._http.close()
+            return Outcome(name, "dropped", repr(failure), (headers, body))
+        if response.status != 200:
+            error = json.loads(answer)
+        elif name in STREAMS:
+            error = json.loads(last_envelope(answer)).get("error")
+        status, message = (error["code"].upper(), error["message"]) if error else ("OK", "")
+        return Outcome(name, status, message, (headers, body))
+
+    def _broken(self):
+        data, answer = self._spoiler.framing(), b""
+        with Caller(self._url) as caller, suppress(ConnectionError):
+            caller.send(data)
+            caller.socket.shutdown(socket.SHUT_WR)
+            while piece := caller.socket.recv(1 << 20):
+                answer += piece
+        statuses = [f"HTTP {int(own)}" for own in re.findall(rb"HTTP/1.1 (\d{3}) [A-Z]", answer)]
+        unclear = [status for status in statuses if status not in CLEAR_HTTP]
+        return Outcome("", [*unclear, *statuses, "no answer"][0], repr(answer[-300:]), data)
 
 
-def refill(db):
-    db.set_aliases(dict.fromkeys(db.list_aliases()))
-    for name in db.list_collections():
-        db.drop_collection(name)
-    cells = {"price": np.arange(30.0), "tags": [["a"], None] * 15}
-    for metric in METRICS:
-        rows = np.random.default_rng(0).normal(size=(30, 2))
-        db.create_collection(metric, 2, metric=metric).add(rows, labels=[0, 1] * 15, metadata=cells)
+def answers_in(responses):
+    answers = [answer for own in responses for answer in ExchangeResponse.FromString(own).answers]
+    return sorted(answers, key=lambda answer: answer.id)
 
 
-def test_malformed_requests_get_clear_refusals(tmp_path):
-    rng, outcomes = random.Random(0), Counter()
-    with (
-        ServerProcess(tmp_path) as server,
-        nearkin.Client(server.address) as db,
-        grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
-    ):
+def status_of(answer):
+    return connect.CODES[answer.code][0].upper() if answer.code else "OK"
+
+
+def last_envelope(stream):
+    while True:
+        flags, size = connect.ENVELOPE.unpack_from(stream)
+        start = connect.ENVELOPE.size
+        if flags == connect.END_OF_STREAM:
+            return stream[start:]
+        stream = stream[start + size :]
+
+
+def outcomes_of(server, spoiler, rng):
+    """An endless run of wires, each with the outcome of a request on it."""
+    with closing(Sender(server, spoiler)) as sender, nearkin.Client(server.url) as db:
+        while True:
+            sound.refill(db)
+            for wire in rng.choices(list(WIRES), WIRES.values(), k=1500):
+                yield from ((wire, outcome) for outcome in sender.send(wire))
+
+
+def test_malformed_requests_get_clear_refusals(tmp_path, pytestconfig):
+    rng, counts, accepted, faults = random.Random(SEED), defaultdict(Counter), defaultdict(set), {}
+    flags = "--http-port", "0", "--workers", str(pytestconfig.option.workers)
+    with ServerProcess(tmp_path, *flags) as server:
         if hasattr(resource, "prlimit"):
             resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-        calls = {name: channel.stream_stream(path(name)) for name in SERVICE.methods_by_name}
-        for number in range(REQUESTS):
-            if number % 500 == 0:
-                refill(db)
-            name, data = malformed(rng)
-            if number % 20 == 1:
-                message = service_pb2.ExchangeRequest(calls=[{"method": name, "request": data}] * 2)
-                name, data = "Exchange", message.SerializeToString()
-            name = rng.choice(["Exchange", "Backup"]) if number % 100 == 2 else name
-            try:
-                list(calls[name](iter([data]), timeout=20))
-                outcomes["OK"] += 1
-            except grpc.RpcError as error:
-                assert error.code().name in CLEAR, (name, data[:500], error, server.lines[-30:])
-                assert "out of memory" not in error.details(), (name, data[:500])
-                outcomes[error.code().name] += 1
-    assert [line for line in server.lines if "ERROR" in line or "Warning" in line] == []
-    assert min(outcomes["OK"], outcomes["INVALID_ARGUMENT"]) > REQUESTS / 10
+        spoiler = Spoiler(rng, sound.record(server.url))
+        with closing(outcomes_of(server, spoiler, rng)) as outcomes:
+            for number, (wire, outcome) in enumerate(islice(outcomes, REQUESTS)):
+                counts[wire][outcome.status] += 1
+                if outcome.status == "OK":
+                    accepted[wire].add(outcome.method)
+                # A long run goes on, so that it shows every kind of fault at once.
+                if outcome.status not in CLEAR | CLEAR_HTTP or "out of memory" in outcome.message:
+                    faults.setdefault(outcome[:3], (number, wire, str(outcome.sent)[:2000]))
 
-
-JSON_VALUES = [None, True, "", "x", "NaN", 1.5, 10**30, 1e308, [], [None], [[1]], [1, "2"], {}]
-
-
-def mutate_json(rng, value):
-    if not (value and isinstance(value, dict | list)) or rng.random() < 0.2:
-        return rng.choice(JSON_VALUES)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = mutate_json(rng, value[key])
-    return value
-
-
-def damaged(rng, data):
-    at = rng.randrange(len(data) + 1)
-    return data[:at] + rng.randbytes(rng.randrange(3)) + data[at + rng.randrange(3) :]
-
-
-def malformed_http(rng):
-    name, body = malformed(rng)
-    parts = {"content_type": "application/proto"}
-    if rng.random() < 0.6:
-        document, parts = {}, {}
-        with suppress(DecodeError, json_format.Error, RecursionError):
-            document = json_format.MessageToDict(METHODS[name].request.FromString(body))
-        body = json.dumps(mutate_json(rng, document) if rng.random() < 0.5 else document).encode()
-    if rng.random() < 0.2:
-        body, parts = gzip.compress(body, mtime=0), parts | {"content_encoding": "gzip"}
-    return name, parts | {"body": damaged(rng, body) if rng.random() < 0.1 else body}
-
-
-def test_malformed_http_and_json_get_clear_refusals(tmp_path):
-    rng, outcomes, count = random.Random(1), Counter(), REQUESTS // 3
-    with ServerProcess(tmp_path, "--http-port", "0") as server, nearkin.Client(server.url) as db:
-        for number in range(count):
-            if number % 500 == 0:
-                refill(db)
-            name, parts = malformed_http(rng)
-            answer = post(server.url, name, **parts)
-            code = "OK" if answer.status == 200 else json.loads(answer.body)["code"].upper()
-            assert code in CLEAR, (name, str(parts)[:500], answer, server.lines[-30:])
-            outcomes[code] += 1
-            if number % 4 == 0:  # The HTTP itself is damaged, so there may be no answer.
-                with Caller(server.url) as caller:
-                    caller.send(damaged(rng, request("ListCollections")) * 2)
-                    caller.socket.shutdown(socket.SHUT_WR)
-                    caller.bytes_until_dropped()
-    assert [line for line in server.lines if "ERROR" in line or "Warning" in line] == []
-    assert min(outcomes["OK"], outcomes["INVALID_ARGUMENT"]) > count / 20
+    print(f"\n{REQUESTS:,} requests with seed {SEED}")
+    print(f"They set {len(spoiler.fields)} of the {len(request_fields())} fields of requests.")
+    for wire in WIRES:
+        reach = f", where {len(accepted[wire])} RPCs accepted some" if accepted[wire] else ""
+        print(f"{counts[wire].total():9,} by {wire}{reach}")
+        for status, count in counts[wire].most_common():
+            print(f"{count:18,} {status}")
+    complaints = [line for line in server.lines if "ERROR" in line or "Warning" in line]
+    assert not (faults or complaints), "\n".join([*map(str, faults.items()), "".join(server.lines)])
+    assert counts.pop("broken HTTP")["HTTP 400"] > REQUESTS / 100
+    for wire, own in counts.items():
+        assert min(own["OK"], own["INVALID_ARGUMENT"]) > own.total() / 10
+        methods = READS if wire == "gRPC stream" else REQUEST_TYPES
+        assert accepted[wire] == set(methods) or REQUESTS < THOROUGH
+    assert spoiler.fields == request_fields() or REQUESTS < THOROUGH
