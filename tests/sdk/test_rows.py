@@ -277,7 +277,9 @@ def test_calls_larger_than_any_message_work(create, rng):
     assert np.array_equal(shop.get(ids).vectors, vectors)
     assert sum(map(len, shop.scan())) == 11_000
     vectors[-1, 5] = np.nan
-    for call in (shop.add, shop.search):
+    small = create(1600, index="flat")  # The queries before the bad one are searched.
+    small.add(vectors[:20])
+    for call in (shop.add, small.search):
         with pytest.raises(InvalidArgument, match="row 10999, column 5"):
             call(vectors)
     with pytest.raises(InvalidArgument, match="row 9999"):
