@@ -17,7 +17,8 @@ test-sklearn: .venv/test.stamp
 # Needs Linux, and Debian's postgresql and iproute2.
 test-cluster: .venv/test-cluster.stamp
 	scripts/isolated.sh $(BIN)/pytest --cluster tests/storage/test_log.py tests/sdk tests/learn \
-		tests/cluster/test_model.py tests/cluster/test_postgres.py tests/cluster/test_results.py \
+		tests/cluster/test_leases.py tests/cluster/test_model.py \
+		tests/cluster/test_postgres.py tests/cluster/test_results.py \
 		tests/cluster/test_survival.py tests/cluster/test_upgrade.py tests/cluster/test_workers.py
 
 lint: .venv/lint.stamp

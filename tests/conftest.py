@@ -79,7 +79,7 @@ def postgres():
 @pytest.fixture(scope="session")
 def cluster(postgres, tmp_path_factory, pytestconfig):
     with rig.running(postgres, tmp_path_factory.mktemp("store"), hosts=4) as running:
-        running.up(3, "--workers", pytestconfig.option.workers)
+        running.up(3, "--http-port", 0, "--workers", pytestconfig.option.workers)
         yield running
 
 

@@ -86,6 +86,10 @@ def leave_loop_at(moment: float) -> None:
     _limits.leave_loop_at = moment
 
 
+def is_on_event_loop() -> bool:
+    return _limits.leave_loop_at < math.inf
+
+
 def leave_event_loop() -> None:
     """Come before work that is rare and may be long, such as tuning or filling a large cache."""
     if _limits.leave_loop_at < math.inf:

@@ -67,6 +67,23 @@ def test_a_write_is_read_whole_and_at_once_through_any_node(create, nodes):
             assert set(node.collection(name).search([0], 30).labels[0]) == {version}
 
 
+@pytest.mark.parametrize(("shards", "replicas"), [(1, 1), (1, 3), (4, 3), (4, 1)])
+def test_lone_reads_are_right_wherever_the_shards_are(create, nodes, rng, shards, replicas):
+    """Only a read that has been timed runs on a node's event loop, from a plan that it has kept."""
+    rows, shop = rng.normal(size=(300, 4)).astype("f"), create(4, shards=shards, replicas=replicas)
+    shop.upsert(range(300), rows, metadata={"n": np.arange(300)})
+    for gone in 0, 100:
+        shop.delete(where=col("n") < gone)
+        for number, query in enumerate(rows[:30]):
+            own = nodes[number % 3].collection(shop.name)
+            order = support.distances(query[None], rows)[0].argsort()
+            assert own.search(query, 5).ids[0].tolist() == order[order >= gone][:5].tolist()
+            hits = own.search(query, 5, where=col("n") >= 100 + number, fields=["n"])
+            assert hits.metadata["n"][0].tolist() == order[order >= 100 + number][:5].tolist()
+            assert own.get([number, 299], missing="skip").ids.size == 1 + (number >= gone)
+            assert own.count() == 300 - gone
+
+
 def test_a_backup_moves_between_one_node_and_any_number_of_shards(cluster, nodes, rng, tmp_path):
     rows, server = rng.integers(3, size=(500, 2)), ["--server", cluster.addresses()[0]]
     with nearkin.open(tmp_path / "one") as db:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
@@ -78,6 +79,52 @@ def test_a_lost_host_fails_no_call_and_is_replaced(cluster):
         cluster.lose_host(victim)
         cluster.wait_for_replacement(victim)
     check_everywhere(cluster, "lost", ledger)
+
+
+def test_a_frozen_node_holds_no_write_up_with_its_leases_and_then_sees_all(cluster):
+    victim, other, _ = cluster.members()
+    with (
+        nearkin.Client(victim.url) as frozen,
+        nearkin.Client(other.url, timeout=15) as db,
+        psycopg.connect(cluster.dsn, autocommit=True) as database,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        for name in "leased", "next":  # The victim holds them whole, and so asks no other node.
+            db.create_collection(name, 1, shards=2, replicas=3).upsert([0], [[0]], labels=[name])
+        spread = db.create_collection("spread", 1, shards=3, replicas=2)
+        spread.add(np.arange(30)[:, None])
+        db.set_aliases({"moving": "leased"})
+        shop, uid = frozen.collection("moving"), db.collection("leased").info().uid
+
+        def label():
+            return shop.search([0], 1).labels.item()
+
+        def has_leases():
+            for _ in range(20):
+                label()
+            query = "SELECT count(*) FROM nearkin.leases WHERE subject IN ('catalogue', %s)"
+            return database.execute(query, [uid]).fetchone() == (2,)
+
+        def write():
+            db.collection("leased").upsert([0], [[0]], labels=["written"])
+
+        def move_while_searching():
+            db.set_aliases({"moving": "next"})
+            # These first wait for the victim, and turn to another replica when it has gone silent.
+            for _ in range(20):
+                assert spread.search([3.2], 3).ids.tolist() == [[3, 4, 2]]
+            support.eventually(lambda: not cluster.members()[0].is_alive)
+
+        for change, expected in (write, "written"), (move_while_searching, "next"):
+            support.eventually(has_leases)
+            os.kill(victim.pid, signal.SIGSTOP)
+            try:
+                change()
+                waiting = pool.submit(label)
+            finally:
+                os.kill(victim.pid, signal.SIGCONT)
+            assert waiting.result() == expected
+    support.eventually(lambda: cluster.members()[0].is_alive)
 
 
 def test_a_frozen_node_that_is_overtaken_corrupts_nothing(cluster):
@@ -206,10 +253,16 @@ def test_on_s3_with_a_key_and_mutual_tls(cluster, postgres, tmp_path):
         with cluster.client(**options) as db:
             _, ledger = create(db, "remote")
         cluster.down()
-        cluster.up(3, *flags)
+        cluster.up(3, *flags, "--http-port", 0)
         check_everywhere(cluster, "remote", ledger, **options)
         with cluster.client(**options) as db:
             assert db.collection("remote").info().unindexed_rows == 0
+        first, *others = cluster.members()
+        with nearkin.Client(first.address, **options) as db:
+            assert set(db.collection("remote").search([9] * DIM, 60, exact=True).ids[0]) == {*WHOLE}
+        # A small search reaches other nodes over HTTP, and keeps the connection if that worked.
+        peers = {own.raddr.port for own in psutil.Process(first.pid).net_connections() if own.raddr}
+        assert peers & {urlsplit(other.url).port for other in others}
     finally:
         cluster.down()
         s3.stop()

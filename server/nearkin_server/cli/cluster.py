@@ -86,7 +86,7 @@ def status(dsn: Dsn, json: Json = False) -> None:
     from nearkin_server.cluster import control
 
     members = control.status(dsn)
-    Output(json).table(["node", "address", "pid", "memory", "alive"], members)
+    Output(json).table(["node", "address", "pid", "memory", "alive", "url"], members)
     if not members or not all(member.is_alive for member in members):
         raise typer.Exit(1)
 

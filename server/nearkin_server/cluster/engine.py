@@ -6,12 +6,12 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from nearkin.errors import FailedPrecondition, InvalidArgument, NearkinError, NotFound
 from nearkin_server import workers
 from nearkin_server.cluster.collection import ClusterCollection
+from nearkin_server.cluster.leases import LeasedCatalogue, LeasedLog, Leases
 from nearkin_server.cluster.members import Members
 from nearkin_server.cluster.postgres import TAKE_LOCK
 from nearkin_server.cluster.replica import Replica
@@ -21,7 +21,7 @@ from nearkin_server.collection.naming import NewCollection
 from nearkin_server.memory import MemoryBudget, release_freed
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 from nearkin_server.shard.reader import ShardKey, ShardReader
-from nearkin_server.storage.catalogue import Catalogue, Names
+from nearkin_server.storage.catalogue import Names
 from nearkin_server.storage.database import Database, Execute
 from nearkin_server.storage.log import Log, latest_states
 
@@ -47,7 +47,8 @@ class ClusterEngine(Engine):
         is_worker: bool = False,
     ) -> None:
         """`is_worker` says that it serves reads beside the node's first process."""
-        super().__init__(Catalogue(database, is_shared=True), memory)
+        self._leases = Leases(database)
+        super().__init__(LeasedCatalogue(database, self._leases), memory)
         self._database, self._store, self._cache, self._members = database, store, cache, members
         self._scheduler = Scheduler(memory)
         self._pool = ThreadPoolExecutor(128, "nearkin-scatter")
@@ -62,17 +63,13 @@ class ClusterEngine(Engine):
         self._follower = threading.Thread(target=self._keep_up, name="nearkin-follow", daemon=True)
         self._follower.start()
 
-    def names(self) -> Names:
-        workers.leave_event_loop()  # It must not wait for the network.
-        return super().names()
-
     def collection(self, uid: str) -> ClusterCollection:
         if (collection := self._collections.get(uid)) is None:
+            workers.leave_event_loop()
             names = self.names()
-            name, log = names.name(names.uid(uid)), Log(self._database, uid, is_shared=True)
-            replica = partial(self.replica, uid)
+            name, log = names.name(names.uid(uid)), LeasedLog(self._database, uid, self._leases)
             collection = ClusterCollection(
-                name, uid, log, self._catalogue, self._members, replica, self._pool
+                name, uid, log, self._catalogue, self._members, self, self._pool
             )
             collection = self._collections.setdefault(uid, collection)
         return collection
@@ -81,6 +78,7 @@ class ClusterEngine(Engine):
         """This node's copy of a shard, which is opened if need be."""
         if replica := self._replicas.get((uid, shard)):
             return replica
+        workers.leave_event_loop()
         collection, members = self.collection(uid), self._members
         holders = collection.holders(shard)
         if shard >= collection.settings.shards or members.own not in holders:
@@ -98,6 +96,9 @@ class ClusterEngine(Engine):
                     self._is_worker,
                 )
             return self._replicas[uid, shard]
+
+    def open_replica(self, uid: str, shard: int) -> Replica | None:
+        return self._replicas.get((uid, shard))
 
     def shards(self) -> dict[ShardKey, ShardReader]:
         return {key: replica.shard for key, replica in self._replicas.copy().items()}
@@ -124,7 +125,7 @@ class ClusterEngine(Engine):
 
     def _remove(self, uid: str, execute: Execute) -> None:
         execute(TAKE_LOCK, uid)
-        Log(self._database, uid).remove(execute)
+        LeasedLog(self._database, uid, self._leases).remove(execute)
 
     def _follow(self, names: Names) -> None:
         """Each node follows the catalogue by itself, in `_keep_up`."""
@@ -143,7 +144,7 @@ class ClusterEngine(Engine):
         # These are listed before the catalogue is read. The other way round, a collection that is
         # made in between would be taken for a dropped one, and would lose its files.
         known = {*self._collections, *(uid for uid, _ in list(self._replicas))}
-        uids = set(self.names().uids.values())
+        uids = set(self._catalogue.read().uids.values())
         for uid in known - uids:
             self._collections.pop(uid, None)
             self._errors.pop(uid, None)

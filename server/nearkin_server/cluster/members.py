@@ -8,16 +8,15 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from random import random
 from typing import Any, NamedTuple
 
-import grpc
-from google.protobuf.message_factory import GetMessageClass
-
 from nearkin.core.endpoint import Endpoint
 from nearkin.core.rpc import Rpc
-from nearkin.errors import FailedPrecondition, NearkinError, Unavailable, from_status
-from nearkin.v1 import shard_pb2
+from nearkin.errors import FailedPrecondition, Unavailable
+from nearkin_server.cluster import leases
+from nearkin_server.cluster.peer import Peer
 from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.cluster.shared_store import Store
 from nearkin_server.storage import log
@@ -26,8 +25,6 @@ from nearkin_server.storage.database import Database
 from nearkin_server.storage.directory import FORMAT
 
 logger = logging.getLogger(__name__)
-
-NODE_SERVICE = shard_pb2.DESCRIPTOR.services_by_name["NodeService"]
 
 #: A node that has been silent for this long is passed over.
 SILENT_SECONDS = 4
@@ -40,6 +37,7 @@ _TABLES = [
     """CREATE TABLE IF NOT EXISTS nodes (
         number INTEGER PRIMARY KEY, life TEXT NOT NULL, address TEXT NOT NULL,
         pid INTEGER NOT NULL, memory BIGINT NOT NULL, seen TIMESTAMPTZ NOT NULL)""",
+    "ALTER TABLE nodes ADD COLUMN IF NOT EXISTS url TEXT",  # Format 1 lacks it.
 ]
 # PostgreSQL's own timeout would let each waiting writer of a frozen node take the lock in turn.
 # Young transactions are spared, since every node looks silent just after PostgreSQL's restart.
@@ -60,6 +58,8 @@ class Member(NamedTuple):
     pid: int
     memory: int
     is_alive: bool
+    #: Where it serves HTTP, if it does.
+    url: str | None
 
 
 def prepare(database: Database, store_url: str) -> None:
@@ -72,9 +72,8 @@ def prepare(database: Database, store_url: str) -> None:
         )
     Store(store_url, _read_format(database)[1]).check()
     # Vectors do not compress, and trying to takes longer than writing them.
-    database.create_tables(
-        [*_TABLES, *log.TABLES, "ALTER TABLE entries ALTER body SET STORAGE EXTERNAL"]
-    )
+    uncompressed = "ALTER TABLE entries ALTER body SET STORAGE EXTERNAL"
+    database.create_tables([*_TABLES, *leases.TABLES, *log.TABLES, uncompressed])
     Catalogue(database).create()
     # Older records are read as they are, so an upgrade only has to shut older nodes out. A node
     # ends when its row is gone, and then finds the new format when Ray restarts it.
@@ -105,44 +104,10 @@ def _read_format(database: Database) -> tuple[int, str]:
 
 
 def read_members(database: Database) -> list[Member]:
-    query = f"""SELECT number, address, pid, memory, seen > now() - interval '{SILENT_SECONDS} s'
-        FROM nodes ORDER BY number"""
+    # `cluster status` may read a table that has not been upgraded, and so has no column `url`.
+    query = f"""SELECT number, address, pid, memory, seen > now() - interval '{SILENT_SECONDS} s',
+        to_jsonb(nodes) ->> 'url' FROM nodes ORDER BY number"""
     return [Member(*row) for row in database.query(query)]
-
-
-class _Peer:
-    """The connection to one other node, which any thread may call."""
-
-    def __init__(self, access: Endpoint, address: str) -> None:
-        self._metadata = access.metadata
-        self._channel = access.channel(grpc, address)
-        self._methods = {
-            method.name: self._channel.unary_unary(
-                f"/{NODE_SERVICE.full_name}/{method.name}",
-                GetMessageClass(method.input_type).SerializeToString,
-                GetMessageClass(method.output_type).FromString,
-            )
-            for method in NODE_SERVICE.methods
-        }
-
-    def call(self, rpc: Rpc) -> Any:
-        try:
-            return self._methods[rpc.method](rpc.request, rpc.timeout, self._metadata)
-        except grpc.RpcError as error:
-            raise _explained(error) from None
-        except ValueError as error:  # Another thread has closed the channel.
-            raise Unavailable(str(error)) from None
-
-    def close(self) -> None:
-        """This ends the calls that still wait, as they would for ever for a frozen node."""
-        self._channel.close()
-
-
-def _explained(error: Any) -> NearkinError:
-    code, details = error.code(), error.details() or error.code().name
-    if code == grpc.StatusCode.INTERNAL and "RST_STREAM" in details:  # The node is stopping.
-        return Unavailable(details)
-    return from_status(code.value[0], details)
 
 
 class Members:
@@ -157,17 +122,18 @@ class Members:
         self._database, self._access = database, access
         self._life = database.application_name
         self._members: dict[int, Member] = {}
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[tuple[str, str | None], Peer] = {}
         self._shunned: dict[int, float] = {}
         self._busy = Counter[int]()
         self._lock = threading.Lock()
 
-    def join(self, address: str) -> None:
+    def join(self, address: str, url: str | None) -> None:
         """Take this node's number over from any process that had it."""
         self._database.query(
-            """INSERT INTO nodes VALUES (?, ?, ?, ?, 0, now()) ON CONFLICT (number) DO UPDATE SET
-            life = excluded.life, address = excluded.address, pid = excluded.pid, seen = now()""",
-            *(self.own, self._life, address, os.getpid()),
+            """INSERT INTO nodes VALUES (?, ?, ?, ?, 0, now(), ?) ON CONFLICT (number) DO UPDATE SET
+            life = excluded.life, address = excluded.address, pid = excluded.pid, seen = now(),
+            url = excluded.url""",
+            *(self.own, self._life, address, os.getpid(), url),
         )
         self.refresh()
 
@@ -187,9 +153,9 @@ class Members:
 
     def refresh(self) -> None:
         self._members = {member.number: member for member in read_members(self._database)}
-        living = {member.address for member in self._members.values() if member.is_alive}
+        living = {(own.address, own.url) for own in self._members.values() if own.is_alive}
         with self._lock:
-            silent = [self._peers.pop(address) for address in self._peers.keys() - living]
+            silent = [self._peers.pop(place) for place in self._peers.keys() - living]
         for peer in silent:
             peer.close()
 
@@ -213,6 +179,9 @@ class Members:
             key=lambda n: (self._shunned.get(n, 0) > now, self._busy[n], n != self.own, random()),
         )
 
+    def is_busy(self, number: int) -> bool:
+        return self._busy[number] > 0
+
     @contextmanager
     def using(self, number: int) -> Iterator[None]:
         with self._lock:
@@ -224,13 +193,21 @@ class Members:
                 self._busy[number] -= 1
 
     def call(self, number: int, rpc: Rpc) -> Any:
-        address = self._members[number].address
+        return self.start(number, rpc)()
+
+    def start(self, number: int, rpc: Rpc) -> Callable[[], Any]:
+        """Send a call, and return a function that waits for its response."""
+        member = self._members[number]
+        place = member.address, member.url
         with self._lock:
-            if address not in self._peers:
-                self._peers[address] = _Peer(self._access, address)
-            peer = self._peers[address]
+            if place not in self._peers:
+                self._peers[place] = Peer(self._access, *place)
+            peer = self._peers[place]
+        return partial(self._or_shun, number, self._or_shun(number, partial(peer.start, rpc)))
+
+    def _or_shun(self, number: int, step: Callable[[], Any]) -> Any:
         try:
-            return peer.call(rpc)
+            return step()
         except Unavailable:
             self._shunned[number] = time.monotonic() + _SHUNNED_SECONDS
             raise

@@ -139,7 +139,7 @@ class Node:
             server = serving_with_workers(engine, listener, monitor, follower, NODE_METHODS)
             async with server as addresses:
                 tune_process()
-                members.join(addresses.grpc)
+                members.join(addresses.grpc, addresses.http)
                 threading.Thread(target=beat, name="nearkin-beat", daemon=True).start()
                 if not self._address.done():
                     self._address.set_result(addresses.grpc)

@@ -1,5 +1,6 @@
 """The database of a cluster."""
 
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from nearkin_server.storage.database import Execute
 IDLE_SECONDS = 15
 _CONNECTIONS = 24
 TAKE_LOCK = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))"
+TRY_LOCK = "pg_try_advisory_xact_lock(hashtextextended(?, 0))"
+#: How long a read lease lasts, and how long it takes to lapse by another host's clock.
+LEASE_SECONDS = 0.02
+LAPSE_SECONDS = 1.1 * LEASE_SECONDS
 _OPTIONS = {
     "autocommit": True,
     # A standby lags, so reads from it would miss acknowledged writes.
@@ -110,6 +115,8 @@ def _configure(connection: Any) -> None:
         SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off'"""
     )
+    # This server may have just taken over from one whose read leases it knows nothing of.
+    time.sleep(LAPSE_SECONDS)
 
 
 def _execute(connection: Any, statement: str, /, *parameters: Any) -> Sequence[tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from nearkin_server import workers
 from nearkin_server.collection.read_only import NeedsWriter
 from nearkin_server.collection.status import Status, status_of
 from nearkin_server.shard.history import History
@@ -48,6 +49,7 @@ class Replica:
     def at(self, position: int, pinned: bool = False) -> Snapshot:
         """The shard at a position that the log has reached."""
         if self.shard.snapshot.state.position < position:
+            workers.leave_event_loop()
             self.shard.catch_up(position)
         snapshot: Snapshot | None = self.shard.snapshot
         if snapshot and snapshot.state.position != position:

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from nearkin.core import limits
-from nearkin.core.columns import ID, Column
-from nearkin.core.schema import Batch
+from nearkin.core.columns import ID, Column, concatenate
+from nearkin.core.schema import Batch, Schema
 from nearkin_server.arrays import Mask
 from nearkin_server.index.top_k import merge_sources
 from nearkin_server.memory import within_budget
@@ -60,23 +60,16 @@ class Shards(Reader):
                 parts.append(self.neighbours(some, k, params, names))
                 check_reply(size := size + bytes_in(parts[-1].columns))
             return Neighbors.stack(parts)
-        fields = [name for name in self.state.schema.fields if name in names]
-        texts = text_names(fields, self.state.schema.types)
-        longest_row = CELL_BYTES * len(fields) + 4 * limits.TEXT_LENGTH * len(texts)
-        if queries.size * k * longest_row <= limits.MESSAGE_BYTES:
+        if queries.size * k <= most_neighbors(self.state.schema, names):
             return self._nearest(queries, k, params, names)
-        return self._with_fields_last(queries, k, params, names, fields)
+        return self._with_fields_last(queries, k, params, names)
 
     def _with_fields_last(
-        self,
-        queries: Queries,
-        k: int,
-        params: SearchParams,
-        names: Sequence[str],
-        fields: Sequence[str],
+        self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
     ) -> Neighbors:
         """Every shard sends k rows, and most of those lose. So where fields may be large, the
         shards first tell only their size, and then send them once for each row that has won."""
+        fields = [name for name in self.state.schema.fields if name in names]
         sizes = text_bytes_of(text_names(fields, self.state.schema.types))
         others = dict.fromkeys([ID, *(name for name in names if name not in fields)])
         found = self._nearest(queries, k, params, [*others, sizes])
@@ -95,14 +88,9 @@ class Shards(Reader):
     def _nearest(
         self, queries: Queries, k: int, params: SearchParams, names: Sequence[str]
     ) -> Neighbors:
-        parts = self._scatter(
-            self._all, lambda _, shard: shard.neighbours(queries, k, params, [*names, SEQ])
-        )
-        seqs = [part.columns[SEQ].values.reshape(part.table.shape) for part in parts]
-        best = merge_sources(seqs, [part.table for part in parts], k)
-        found = Neighbors.stack(parts)
-        wanted = found._replace(columns={name: found.columns[name] for name in names})
-        return wanted.take(np.full(queries.size, best.shape[1]), best.ravel())
+        asked = shard_names(names, len(self._all))
+        parts = self._scatter(self._all, lambda _, own: own.neighbours(queries, k, params, asked))
+        return merged(parts, k, names)
 
     def get(self, ids: Column, names: Sequence[str], vectors: bool = False) -> tuple[Mask, Batch]:
         owners = shard_of(ids, len(self._all))
@@ -141,3 +129,36 @@ class Shards(Reader):
             classes = classes_of([to_arrow(part.labels) for part in parts])
             self._classes[name] = self.state.position, classes
         return classes
+
+
+def most_neighbors(schema: Schema, names: Sequence[str]) -> int:
+    """How many rows with these columns are sure to fit in one shard's response."""
+    fields = [name for name in schema.fields if name in names]
+    texts = text_names(fields, schema.types)
+    longest_row = CELL_BYTES * len(fields) + 4 * limits.TEXT_LENGTH * len(texts)
+    return limits.MESSAGE_BYTES // max(longest_row, 1)
+
+
+def shard_names(names: Sequence[str], shards: int) -> Sequence[str]:
+    """The columns to ask each shard for. A merge needs the one that breaks ties too."""
+    return names if shards == 1 else [*names, SEQ]
+
+
+def merged(parts: Sequence[Neighbors], k: int, names: Sequence[str]) -> Neighbors:
+    """The k nearest of the rows that the shards have found, which may come in any order."""
+    counts, distances, columns, plans = parts[0]
+    if len(parts) == 1:
+        return Neighbors(counts, distances, {name: columns[name] for name in names}, plans)
+    tables = [part.table for part in parts]
+    seqs = [
+        part.columns[SEQ].values.reshape(table.shape)
+        for part, table in zip(parts, tables, strict=True)
+    ]
+    best = merge_sources(seqs, tables, k)
+    places = best.ravel()
+    return Neighbors(
+        np.full(len(counts), best.shape[1]),
+        np.concatenate(tables, axis=None).take(places),
+        {name: concatenate([part.columns[name] for part in parts]).take(places) for name in names},
+        plans.union(*[part.plans for part in parts]),
+    )

@@ -139,21 +139,25 @@ class Dispatcher:
                 asyncio.get_running_loop().call_soon(self._place, batches, burst_ends)
                 return
             batch = batches.popleft()
+            pool = batch[0].method.pool
             if now > burst_ends:
-                self._defer(batch_key(batch[0]), batch, "read")
+                self._defer(batch_key(batch[0]), batch, pool)
                 continue
             try:
                 self._run_on_loop(batch)
             except Unmeasured:
-                self._await_probe(batch)
+                if pool == "read":
+                    self._await_probe(batch)
+                else:  # Another node's call must not wait for probes, which may wait for that node.
+                    self._defer(batch_key(batch[0]), batch, pool)
             except workers.NotQuick:
                 capacity = batch[0].shape.timing.capacity
                 size = batch_size(batch, capacity)
-                if capacity >= 1 and self._backlog.room("read") < len(batch) > size:
+                if capacity >= 1 and self._backlog.room(pool) < len(batch) > size:
                     # Calls that are quick one by one are not refused for having come together.
                     batches.extendleft([batch[size:], batch[:size]])
                 else:
-                    self._defer(batch_key(batch[0]), batch, "read")
+                    self._defer(batch_key(batch[0]), batch, pool)
             else:
                 self._settle(batch)
 

@@ -18,7 +18,8 @@ TABLES = [
         one INTEGER PRIMARY KEY, checksum TEXT NOT NULL, body TEXT NOT NULL)""",
     *requests.TABLES,
 ]
-_OWNER = "catalogue"
+#: The name of its write lock, which is also the owner of its requests.
+LOCK = "catalogue"
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Catalogue:
     def create(self) -> None:
         """Make it empty, unless it exists."""
         self.database.create_tables(TABLES)
-        with self.database.transaction(_OWNER) as execute:
+        with self.database.transaction(LOCK) as execute:
             insert = "INSERT INTO catalogue VALUES (1, ?, ?) ON CONFLICT DO NOTHING"
             execute(insert, *_sealed(Names()))
 
@@ -89,7 +90,7 @@ class Catalogue:
     @contextmanager
     def transaction(self) -> Iterator["NamesTransaction"]:
         """Take the write lock. What is stored in the block is durable when the block ends."""
-        with self.database.transaction(_OWNER) as execute:
+        with self.database.transaction(LOCK) as execute:
             transaction = NamesTransaction(execute, self._read(execute))
             yield transaction
         self._last = transaction.names
@@ -118,7 +119,7 @@ class NamesTransaction:
         """The reply that this request has had, or None."""
         if request is None:
             return None
-        reply = requests.find(self.execute, _OWNER, [request]).get(request.id)
+        reply = requests.find(self.execute, LOCK, [request]).get(request.id)
         return reply.to(request) if reply else None
 
     def store(self, names: Names, request: Request | None, reply: Any) -> None:
@@ -126,8 +127,8 @@ class NamesTransaction:
         former_targets = _former_targets(self.names, names)
         self.names = Names(names.uids, names.aliases, self.names.version + 1, former_targets)
         self.execute("UPDATE catalogue SET checksum = ?, body = ?", *_sealed(self.names))
-        requests.forget_old(self.execute, _OWNER)
-        requests.record(self.execute, _OWNER, [Reply(request, reply)] if request else [])
+        requests.forget_old(self.execute, LOCK)
+        requests.record(self.execute, LOCK, [Reply(request, reply)] if request else [])
 
 
 def _former_targets(before: Names, after: Names) -> dict[str, dict[str, float]]:

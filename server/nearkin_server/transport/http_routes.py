@@ -22,6 +22,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 _NAMES = {path(name): name for name in SERVICE.methods_by_name}
 _UNARY_TYPES = ("application/proto", "application/json")
+_NODE_TYPES = ("application/proto",)
 _STREAM_TYPES = ("application/connect+proto", "application/connect+json")
 _REMEMBERED_HEADS = 256
 
@@ -71,9 +72,13 @@ class Router:
     a hash of the whole head, which tells a caller nothing about the key in another's.
     """
 
-    def __init__(self, listener: Listener, keys: Keys, monitor: Monitor) -> None:
+    def __init__(
+        self, listener: Listener, keys: Keys, monitor: Monitor, node_methods: Sequence[Method]
+    ) -> None:
         self._keys = keys
         self._monitor = monitor
+        self._names = _NAMES | {path(own.name, own.service): own.name for own in node_methods}
+        self._methods = METHODS | {own.name: own for own in node_methods}
         # With TLS, a browser would refuse the certificate for any name that is not the server's.
         self._checks_host = is_loopback(listener.host) and not listener.tls_cert
         self.route = functools.lru_cache(_REMEMBERED_HEADS)(self._route)
@@ -86,9 +91,10 @@ class Router:
         for field, value in fields:
             key, text = field.decode("latin-1").lower(), value.decode("latin-1").strip()
             headers[key] = f"{headers[key]}, {text}" if key in headers else text
-        name = _rpc_name(verb, target)
-        method = METHODS.get(name)
-        content_type = _content_type(headers, _UNARY_TYPES if method else _STREAM_TYPES)
+        name = _rpc_name(verb, target, self._names)
+        method = self._methods.get(name)
+        unary_types = _UNARY_TYPES if name in METHODS else _NODE_TYPES
+        content_type = _content_type(headers, unary_types if method else _STREAM_TYPES)
         # nginx would otherwise hold back the first messages of a stream.
         head = head_of(200, content_type, *([] if method else ["x-accel-buffering: no"]))
         is_gzipped = _is_gzipped(headers, "" if method else "connect-")
@@ -137,14 +143,14 @@ def _refusal(error: NearkinError, stream_head: bytes | None) -> Refusal:
     return Refusal.of(error.code, str(error))
 
 
-def _rpc_name(verb: bytes, target: bytes) -> str:
+def _rpc_name(verb: bytes, target: bytes, names: dict[str, str]) -> str:
     asked = target.decode("latin-1").partition("?")[0]
-    if asked not in _NAMES:
+    if asked not in names:
         message = f"{limits.quoted(asked)} is not the path of an RPC, such as {path('Search')}"
         raise Refusal.of(connect.UNIMPLEMENTED, message, 404)
     if verb != b"POST":  # Connect lets a server take reads by GET, but any web page can send one.
         raise Refusal.of(connect.UNIMPLEMENTED, "an RPC must be a POST", 405, "allow: POST")
-    return _NAMES[asked]
+    return names[asked]
 
 
 def _content_type(headers: dict[str, str], allowed: Sequence[str]) -> str:

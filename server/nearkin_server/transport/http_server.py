@@ -4,7 +4,7 @@ import asyncio
 import resource
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from nearkin.core import limits
 from nearkin.errors import NearkinError
 from nearkin_server.service.access import Keys, Listener
 from nearkin_server.service.dispatch import Dispatcher
+from nearkin_server.service.methods import Method
 from nearkin_server.service.monitoring import Monitor
 from nearkin_server.transport.http_connection import Connection, Request
 from nearkin_server.transport.http_routes import Router
@@ -31,9 +32,14 @@ class HttpServer:
     """
 
     def __init__(
-        self, listener: Listener, dispatcher: Dispatcher, keys: Keys, monitor: Monitor
+        self,
+        listener: Listener,
+        dispatcher: Dispatcher,
+        keys: Keys,
+        monitor: Monitor,
+        node_methods: Sequence[Method],
     ) -> None:
-        self.router = Router(listener, keys, monitor)
+        self.router = Router(listener, keys, monitor, node_methods)
         self.is_stopping = False
         self._listener = listener
         self._monitor = monitor

@@ -66,7 +66,7 @@ async def serving(
 ) -> AsyncIterator[Addresses]:
     """Serve inside the block, at the addresses that it is given, and drain at its end.
 
-    A node of a cluster adds the methods that other nodes call, over gRPC alone.
+    A node of a cluster adds the methods that other nodes call.
     """
     listener.check()
     with closing(Dispatcher(engine, monitor)) as dispatcher:
@@ -82,7 +82,7 @@ async def listening(
     keys = Keys(listener)
     monitor.watch(node_methods)
     grpc_server = _GrpcServer(listener, Service(dispatcher, keys, monitor, node_methods), keys)
-    http_server = HttpServer(listener, dispatcher, keys, monitor)
+    http_server = HttpServer(listener, dispatcher, keys, monitor, node_methods)
     try:
         http_address = None if listener.http_port is None else http_server.start(listener.http_port)
         addresses = Addresses(await grpc_server.start(), http_address)
