@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -79,14 +79,29 @@ class Rig:
         self.dsn, self.store, self._hosts = dsn, str(store), hosts
         self.start_ray()
 
-    def start_ray(self):
+    def start_ray(self, tries=3):
+        """Ray gives each host a fixed 30 s to start, which a busy machine can overrun."""
         from ray.cluster_utils import Cluster
 
         check_isolation()
+        self.ray, earlier = Cluster(), set(psutil.Process().children(recursive=True))
+        try:
+            self._start_hosts()
+        except Exception as error:  # Ray raises this very class.
+            # The late host is unknown to `self.ray`, and must not join the next try.
+            for process in set(psutil.Process().children(recursive=True)) - earlier:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.ray.shutdown()
+            if tries == 1 or "timed out" not in str(error).lower():
+                raise
+            self.start_ray(tries - 1)
+
+    def _start_hosts(self):
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
         quick |= {"health_check_failure_threshold": 3}
         head = self._host(0) | {"include_dashboard": False, "_system_config": quick}
-        self.ray = Cluster(initialize_head=True, head_node_args=head)
+        self.ray.add_node(**head)
         for _ in range(self._hosts):
             self.add_host()
 
