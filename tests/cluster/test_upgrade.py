@@ -14,18 +14,17 @@ from nearkin_server.cluster.postgres import Postgres
 from nearkin_server.storage.directory import FORMAT
 
 
-@pytest.fixture
-def format_1(postgres, tmp_path):
+def stored(format, postgres, tmp_path):
     """The DSN and store of a killed cluster, with segments, indexes, and writes only in its log."""
-    shutil.unpack_archive(Path(__file__).parent / "format-1/cluster.tar.gz", tmp_path)
+    shutil.unpack_archive(Path(__file__).parent / f"format-{format}/cluster.tar.gz", tmp_path)
     dsn = postgres.new_database()
     with psycopg.connect(dsn) as connection:
         connection.execute((tmp_path / "database.sql").read_text())
     return dsn, str(tmp_path / "store")
 
 
-def test_only_a_checked_upgrade_changes_the_format(format_1, tmp_path):
-    dsn, store = format_1
+def test_only_a_checked_upgrade_changes_the_format(postgres, tmp_path):
+    dsn, store = stored(1, postgres, tmp_path)
     with closing(Postgres(dsn)) as database:
         with pytest.raises(FailedPrecondition, match="has format 1, and this node writes"):
             members.open_store(database, store)
@@ -44,9 +43,11 @@ def test_only_a_checked_upgrade_changes_the_format(format_1, tmp_path):
                 call(database, store)
 
 
-def test_format_1_opens_whole(cluster, format_1):
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_stored_cluster_opens_whole(cluster, postgres, tmp_path, format):
+    """Both hold the same rows. The second has float16 vectors, a rename and an alter behind it."""
     cluster.down()
-    cluster.dsn, cluster.store = format_1
+    cluster.dsn, cluster.store = stored(format, postgres, tmp_path)
     cluster.up(2)
     with cluster.client() as db:
         assert (db.list_collections(), db.list_aliases()) == (["grid", "shop"], {"live": "shop"})
