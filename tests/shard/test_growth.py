@@ -1,12 +1,14 @@
 """Reads that follow a write, which must not pay again for all the rows or all the classes."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
+from sklearn import metrics
 
 from nearkin import col
-from nearkin_server.predict import linear
+from nearkin_server.predict import linear, scoring
 from nearkin_server.segment import distinct
 from nearkin_server.shard.optimizer.scheduler import Scheduler
 
@@ -103,3 +105,18 @@ def test_an_audit_of_many_classes_has_no_table_of_rows_by_classes(rng, monkeypat
     np.testing.assert_allclose(judged[0][some], alone, rtol=1e-4)
     assert linear.is_feasible(rows, 2, classes)
     assert not linear.is_feasible(rows, 2, 10 * classes)
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains classes", "ignore:The number of unique classes")
+@pytest.mark.parametrize("name", scoring.BY_CLASS)
+@pytest.mark.parametrize("classes", [3, 400])
+def test_scores_by_class_need_no_table_of_folds_by_classes(rng, name, classes):
+    truth, others = rng.integers(classes, size=(2, 500)) * 1000
+    guesses, folds = np.where(rng.random(500) < 0.5, truth, others), np.arange(500) % 10
+    oracle = metrics.balanced_accuracy_score
+    if name == "f1_macro":
+        oracle = partial(metrics.f1_score, average="macro")
+    expected = [oracle(truth[folds != fold], guesses[folds != fold]) for fold in range(11)]
+    score = partial(scoring.class_scores, name, guesses, truth, folds)
+    np.testing.assert_allclose(score(), expected, rtol=0, atol=1e-13)
+    assert peak_bytes(score) < 200_000

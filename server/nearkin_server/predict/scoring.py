@@ -17,6 +17,8 @@ SCORINGS: dict[Task, tuple[Scoring, ...]] = {
 }
 #: Under these, a small class counts as much as a large one.
 BY_CLASS: tuple[Scoring, ...] = ("balanced_accuracy", "f1_macro")
+# The scores of classes are summed as integers of this scale, so that equal sums come out equal.
+_UNIT = 2.0**45
 
 
 def task_scored_by(scoring: Scoring) -> Task:
@@ -43,18 +45,35 @@ def from_loss(scoring: Scoring, mean_loss: Any, truth: NDArray[Any]) -> Any:
 
 
 def class_scores(scoring: Scoring, guesses: Ints, truth: Ints, folds: Ints) -> Doubles:
-    """A score from `BY_CLASS` without each fold in turn, and last that of all the rows."""
-    size, count = max(truth.max(), guesses.max()) + 1, folds.max() + 1
+    """A score from `BY_CLASS` without each fold in turn, and last that of all the rows.
 
-    def counted(classes: Ints, weights: Any = None) -> Doubles:
-        by_fold = np.bincount(folds * size + classes, weights, count * size).reshape(count, size)
-        total = by_fold.sum(axis=0)
-        return np.vstack([total - by_fold, total])
+    Only the cells of the table of classes by folds that have rows are counted, so the number of
+    classes costs nothing.
+    """
+    count, is_right = folds.max() + 1, guesses == truth
+    # A row counts for its true class, and under F1 for its guess too. The last bit marks a hit.
+    sides = (truth, guesses) if scoring == "f1_macro" else (truth,)
+    marks = np.sort(np.concatenate([(own * count + folds) * 2 + is_right for own in sides]))
+    cell_starts = _run_starts(marks >> 1)
+    classes, cell_folds = np.divmod(marks[cell_starts] >> 1, count)
+    right, among = np.add.reduceat(marks & 1, cell_starts), np.diff(cell_starts, append=len(marks))
 
-    right, among = counted(truth, guesses == truth), counted(truth)
-    if scoring == "f1_macro":
-        right, among = 2 * right, among + counted(guesses)
-    return np.asarray((right / among.clip(1)).sum(axis=1) / (among > 0).sum(axis=1).clip(1))
+    starts = _run_starts(classes)
+    all_right, all_among = np.add.reduceat(right, starts), np.add.reduceat(among, starts)
+    terms, cells = _ratios(all_right, all_among), np.diff(starts, append=len(classes))
+    right_left, among_left = all_right.repeat(cells) - right, all_among.repeat(cells) - among
+    sums = np.full(count + 1, terms.sum())
+    np.add.at(sums, cell_folds, _ratios(right_left, among_left) - terms.repeat(cells))
+    classes_left = len(starts) - np.bincount(cell_folds[among_left == 0], minlength=count + 1)
+    return np.asarray(sums / _UNIT / classes_left.clip(1))
+
+
+def _run_starts(ordered: Ints) -> Ints:
+    return np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))
+
+
+def _ratios(right: Ints, among: Ints) -> Ints:
+    return np.asarray(np.rint(right / among.clip(1) * _UNIT), np.int64)
 
 
 def baseline(scoring: Scoring, truth: NDArray[Any]) -> float:
