@@ -70,7 +70,7 @@ def with_collections(size):
 
 def with_classes(size):
     """The number of rows stays the same. They lie around the centres of their classes."""
-    classes = np.arange(50_000) % size
+    classes = np.arange(30_000) % size
     rows = shop_of(len(classes), np.char.add("class-", classes.astype(str)))
     return {"shop": rows | {"vectors": VECTORS[-1 - classes] + 0.3 * rows["vectors"]}}
 
@@ -102,6 +102,11 @@ def write(run, number):
 
 def update(run, number):
     run.shop.update([number % 100], metadata={"price": [number]})
+
+
+def update_text(run):
+    rows = run.rows["shop"]
+    run.shop.update(rows["ids"], metadata={"text": rows["metadata"]["text"][::-1]})
 
 
 def create_and_drop(run, _):
@@ -144,7 +149,7 @@ WIDE_ROWS = [
 ]
 
 AXES = {
-    "text": Axis(1000, with_text, 10, [INFO, *WIDE_ROWS]),
+    "text": Axis(1000, with_text, 10, [INFO, *WIDE_ROWS, once("update all text", 10, update_text)]),
     # A collection has at most 256 fields, and `info` lists them.
     "fields": Axis(25, with_fields, 10, [INFO._replace(needs=10), *WIDE_ROWS]),
     "tenants": Axis(

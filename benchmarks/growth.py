@@ -22,7 +22,6 @@ from benchmarks.axes import AXES, DIM, QUERIES, once
 from benchmarks.common import Truth, free_port, print_table
 from nearkin_server.cli.launch import ServerProcess
 from nearkin_server.service import archive
-from nearkin_server.shard.optimizer.policy import SAVE_PAUSE
 
 WARM_UP_CALLS = 3
 
@@ -162,7 +161,7 @@ def measure_axis(axis, size, counts_cpu):
         data, copy, file = (Path(root, name) for name in ("data", "copy", "backup"))
         with run.serving(data):
             run.time(once("load", axis.needs, Run.load))
-            time.sleep(SAVE_PAUSE + 1)  # By then the log has been saved, and memory given back.
+            wait_for_rest(data)
             start = cpu_seconds(run.server)
             time.sleep(1)
             run.note("idle, ms of CPU a second", 1, (cpu_seconds(run.server) - start) * 1e3)
@@ -182,6 +181,13 @@ def measure_axis(axis, size, counts_cpu):
             run.time(once("restore", axis.needs, lambda run: run.restore(file)))
     run.note("peak memory, MB", axis.needs, run.peak / 1e6)
     return run.figures
+
+
+def wait_for_rest(folder):
+    """The last of the background work empties each write-ahead log, and then gives memory back."""
+    while any(wal.stat().st_size for wal in folder.glob("collections/*/*-wal")):
+        time.sleep(0.2)
+    time.sleep(0.5)
 
 
 def save(db, file, names):
