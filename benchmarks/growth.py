@@ -1,7 +1,8 @@
 """Time and memory at a usual size and at ten times that, along six axes.
 
 The rows are those of sift with index="ivf", and ten noisy copies of them. `benchmarks.axes` has
-the other five. Memory is what the server holds apart from mapped files.
+the other five. Memory is what the server holds apart from mapped files. Neither that nor its CPU
+time includes the processes that build large indexes.
 """
 
 import argparse
