@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import tempfile
 from typing import get_args
 
 import numpy as np
@@ -31,9 +32,10 @@ class Board(Backlog):
     @classmethod
     def create(cls, count: int) -> "Board":
         """The board of the first of so many processes, which must close its descriptor."""
-        descriptor = os.memfd_create("nearkin-board")
-        os.ftruncate(descriptor, count * _WIDTH * 8)
-        return cls(descriptor, 0)
+        # A Python that was built for an old glibc, as conda's is, has no `os.memfd_create`.
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            file.truncate(count * _WIDTH * 8)
+            return cls(os.dup(file.fileno()), 0)
 
     def clear(self, number: int) -> None:
         """Give back what a process that has ended had taken."""
