@@ -155,7 +155,7 @@ class Sqlite:
         self._disconnect_idle()
         with read_only.all_closed():
             connection = sqlite3.connect(
-                self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
                 if create:

@@ -91,7 +91,7 @@ def _microseconds(parts: Any) -> Any:
     place = pc.index_in(text("month"), pa.array(list(_MONTH_NUMBERS))).fill_null(-1)
     month = np.array([*_MONTH_NUMBERS.values(), 0])[np.asarray(place)]
     months = ((year - 1970) * 12 + month - 1).astype("M8[M]")
-    days = months.astype("M8[D]") + (day - 1)
+    days = months.astype("M8[D]") + (day - 1).astype("m8[D]")
     has_half = ~holds("half", "")
     exists = (month > 0) & (year > 0) & (days.astype("M8[M]") == months)
     exists &= (hour < np.where(has_half, 13, 24)) & (minute < 60) & (second < 60)
