@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := .venv-protoc
 
+# The tests start many processes, each of which would otherwise compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-sklearn test-cluster lint protos check-protos clean
 
 demo: .venv/run.stamp
 	$(BIN)/nearkin demo
 
+# Two tests run at once, so a thread that spins while it waits would take the other's core.
 test: .venv/test.stamp
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # scikit-learn's own tests of its neighbour classes, run against ours.
 test-sklearn: .venv/test.stamp

@@ -55,13 +55,23 @@ class Served:
         }
 
 
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def serving(directory):
     flags = ["--workers", "2", "--http-port", "0", "--metrics-port", "0", "--log-format", "json"]
     command = [sys.executable, "-c", IMPATIENT]
     with ExitStack() as stack:
-        server = ServerProcess(tmp_path_factory.mktemp("workers"), *flags, command=command)
+        server = ServerProcess(directory, *flags, command=command)
         yield Served(stack.enter_context(server), stack)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    yield from serving(tmp_path_factory.mktemp("workers"))
+
+
+@pytest.fixture
+def doomed(tmp_path):
+    """A server for a test that ends some of its processes."""
+    yield from serving(tmp_path)
 
 
 def test_an_index_serves_on_a_worker_and_its_evidence_reaches_the_writer(served, rng):
@@ -129,23 +139,22 @@ def test_a_second_server_cannot_take_either_port(served, tmp_path, workers, take
         asyncio.run(serve(engine))
 
 
-def test_a_worker_that_hangs_is_replaced_and_no_counter_falls(served):
-    served.worker.list_collections()
+def test_a_worker_that_hangs_is_replaced_and_no_counter_falls(doomed):
+    doomed.worker.list_collections()
     with pytest.raises(nearkin.NotFound):
-        served.worker.collection("absent").get([1])
-    assert served.metrics()["calls_total", "NOT_FOUND", "Get"] == 1
-    _, worker = processes_of(served.server)
+        doomed.worker.collection("absent").get([1])
+    assert doomed.metrics()["calls_total", "NOT_FOUND", "Get"] == 1
+    _, worker = processes_of(doomed.server)
     worker.send_signal(signal.SIGSTOP)
-    support.eventually(lambda: "takes calls again" in "".join(served.server.lines))
+    support.eventually(lambda: "takes calls again" in "".join(doomed.server.lines))
     assert not worker.is_running()
-    metrics = served.metrics()
+    metrics = doomed.metrics()
     assert (metrics["workers",], metrics["worker_restarts_total",]) == (2, 1)
     assert metrics["calls_total", "NOT_FOUND", "Get"] == 1
 
 
-def test_sigterm_lets_a_write_that_has_reached_a_worker_end(served):
-    """This stops the module's server, so it comes after every test that needs that."""
-    server, url = served.server, urlsplit(served.server.url)
+def test_sigterm_lets_a_write_that_has_reached_a_worker_end(doomed):
+    server, url = doomed.server, urlsplit(doomed.server.url)
     _, worker = processes_of(server)
     body = CreateCollectionRequest(name="last", settings={"dim": 1}).SerializeToString()
     head = f"POST {path('CreateCollection')} HTTP/1.1\r\nHost: {url.netloc}\r\n"
