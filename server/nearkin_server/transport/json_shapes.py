@@ -117,10 +117,12 @@ def _holds_a_list(field: Any) -> bool:
 def _misfits(field: Any) -> set[type]:
     """The types that a plain field cannot have. json_format would take true for the number 1, and
     round a fraction down to the number of an enum's value."""
-    misfits = {list, dict, type(None)}
+    misfits: set[type] = {list, dict, type(None)}
     if field.type != FieldDescriptor.TYPE_BOOL:
         misfits.add(bool)
-    return misfits | {float} if field.enum_type else misfits
+    if field.enum_type:
+        misfits.add(float)
+    return misfits
 
 
 def _noun(field: Any) -> str:
