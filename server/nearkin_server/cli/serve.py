@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from nearkin_server import allocators
+
 MOST_WORKERS = 256
 
 
@@ -85,6 +87,8 @@ def serve(
     slow_seconds: Annotated[float, _watching("Log calls that take longer.", min=0)] = 1.0,
 ) -> None:
     """Run the server."""
+    allocators.share_heaps()
+
     import uvloop
 
     from nearkin_server import logs

@@ -10,6 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nearkin.errors import FailedPrecondition, NearkinError, Unavailable
+from nearkin_server import allocators
 from nearkin_server.cluster import members
 from nearkin_server.cluster.node import Node, Plan
 from nearkin_server.cluster.postgres import Postgres
@@ -71,7 +72,7 @@ def _start(number: int, plan: Plan, cpus: float, group: Any) -> Any:
         max_concurrency=2,
         num_cpus=cpus,
         # Ray's workers otherwise lower themselves to nice 15, and only root could undo that.
-        runtime_env={"env_vars": {"RAY_worker_niceness": "0"}},
+        runtime_env={"env_vars": {"RAY_worker_niceness": "0", **allocators.ENVIRONMENT}},
         scheduling_strategy=PlacementGroupSchedulingStrategy(group, number),
     ).remote(number, plan)
 

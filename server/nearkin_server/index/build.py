@@ -96,6 +96,8 @@ def build_in_subprocess(spec: BuildSpec, wanted: Callable[[], bool], threads: in
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "OMP_WAIT_POLICY": "passive",  # Spinning would take the cores from searches.
+        # Unlike a server's threads, a builder's allocate all at once. This is glibc's default.
+        "MALLOC_ARENA_MAX": str(8 * workers.cores()),
     }
     command = [sys.executable, "-P", "-m", __name__]
     niceness = os.getpriority(os.PRIO_PROCESS, 0) + workers.BUILDER_NICENESS
