@@ -10,9 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/run.stamp
 	$(BIN)/nearkin demo
 
-# Two tests run at once, so a thread that spins while it waits would take the other's core.
+# Three tests run at once, which keeps two cores busy while some wait for a server or a disk. A
+# thread that spins while it waits would take another's core.
 test: .venv/test.stamp
-	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist worksteal
 
 # scikit-learn's own tests of its neighbour classes, run against ours.
 test-sklearn: .venv/test.stamp

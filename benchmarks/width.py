@@ -254,7 +254,7 @@ def milliseconds(work):
     """The first calls may import a library, fill a cache or gather evidence on recall. So the
     later half counts, unless the work is too slow to repeat."""
     times = [seconds(work)]
-    while len(times) < 300 and sum(times[1:]) < 0.25 and times[0] < LONG_SECONDS:
+    while len(times) < 300 and sum(times[1:]) < 0.15 and times[0] < LONG_SECONDS:
         times.append(seconds(work))
     return np.median(times[len(times) // 2 :]) * 1e3
 

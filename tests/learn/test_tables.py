@@ -130,7 +130,8 @@ def test_pages_give_the_encoding_of_the_whole(rng):
 
 def test_many_distinct_texts_make_few_features(rng):
     common = rng.zipf(1.3, 50_000).astype(str)
-    scale = Scale.fit({"id_like": np.arange(50_000).astype(str), "word": common})
+    with pytest.warns(UserWarning, match="column 'word' is text"):
+        scale = Scale.fit({"id_like": np.arange(50_000).astype(str), "word": common})
     assert [len(own.categories) for own in scale.encodings] == [0, 64]
 
 
