@@ -267,7 +267,7 @@ class Dispatcher:
         now, wanted = time.monotonic(), []
         for call in batch:
             if now > call.deadline or (call.later and call.later.cancelled()):
-                call.result = DeadlineExceeded("the deadline passed before the work began")
+                call.result = DeadlineExceeded("the timeout ran out before the work began")
             else:
                 wanted.append(call)
         if wanted:
