@@ -10,6 +10,7 @@ import pytest
 
 import nearkin
 from nearkin.core import limits, wire
+from nearkin.core.cursors import Page
 from nearkin.core.wire.expressions import write_formula
 from nearkin.v1.search_pb2 import SearchRequest, SearchResponse, SimilarResponse
 from nearkin_server import workers
@@ -166,3 +167,23 @@ def test_similar_calls_share_a_search_and_keep_their_own_errors(served, monkeypa
     for calls in (together, beside_a_fault):
         ids = [SimilarResponse.FromString(call.result).neighbors.ids.ints[:] for call in calls]
         assert ids == [[1], [3, 2], [0]]
+
+
+def test_a_page_whose_boost_tests_for_a_json_object_is_refused(served):
+    shop, ask = served
+    shop.add([[0]], metadata={"attrs": [{"size": 1}]})
+    request = SearchRequest()
+    test = request.boost.matches.test
+    test.field, test.operator = "attrs", "OPERATOR_EQ"
+    test.values.jsons.add().struct_value.update({"size": 1})
+    [call] = ask("Search", query(0, boost=request.boost, after=""))
+    assert isinstance(call.result, nearkin.InvalidArgument)
+
+
+def test_a_fault_in_reading_one_call_spares_those_that_came_with_it(served, monkeypatch):
+    shop, ask = served
+    shop.add([[0]])
+    monkeypatch.setattr(Page, "of", lambda request: 1 / 0)
+    faulty, sound = ask("Search", query(0, after=""), query(0))
+    assert "ZeroDivisionError" in str(faulty.result)
+    assert SearchResponse.FromString(sound.result).neighbors.ids.ints == [0]

@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from nearkin.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from nearkin.errors import DeadlineExceeded, Unavailable
 from nearkin_server import workers
 from nearkin_server.collection.engine import Engine
 from nearkin_server.faiss_loader import faiss
@@ -110,8 +110,8 @@ class Dispatcher:
                 continue
             try:
                 call.parse()
-            except InvalidArgument as error:
-                call.result = error
+            except Exception as error:  # The calls that came with it must still be answered.
+                call.result = explained(call.method.name, error)
                 self._settle([call])
                 continue
             if call.method.shares_commits:

@@ -106,11 +106,11 @@ def _write_field(message: Any, name: str, path: Path) -> None:
 
 
 def clear_fields(message: Message, names: Container[str]) -> None:
-    """Clear the fields that have these names, at any depth of a tree."""
+    """Clear the fields that have these names, at any depth of a tree but not within a map."""
     for field, value in message.ListFields():
         if field.name in names:
             message.ClearField(field.name)
-        elif field.message_type:
+        elif field.message_type and not field.message_type.GetOptions().map_entry:
             for inner in [value] if isinstance(value, Message) else value:
                 clear_fields(inner, names)
 
