@@ -121,3 +121,10 @@ def test_only_a_lone_vector_may_be_long_on_the_event_loop():
     assert convert(queries=vector) == convert(queries={"doubles": vector})
     with pytest.raises(TooSlow):
         convert(exclude={"ids": vector})
+
+
+def test_a_null_for_a_list_of_json_values_is_no_value(create, post):
+    shop = create(1)
+    shop.add([[0], [1]])
+    answer = post("Similar", shop, ids={"ints": [0], "jsons": None}, k=1)
+    assert answer["neighbors"]["ids"]["ints"] == ["1"]

@@ -42,7 +42,8 @@ class HttpService:
         except TooSlow:
             connection.run(self._answer_later(connection, route, payload))
             return
-        except NearkinError as error:
+        except Exception as fault:
+            error = explained(route.name, fault)
             self._monitor.failed(route.name, error.code)
             _refuse(connection, route, error)
             return

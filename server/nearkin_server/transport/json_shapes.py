@@ -36,7 +36,9 @@ def spell_out(value: Any, message_type: Any, place: str = "") -> Any:
     if message_type.full_name == _FREE_FORM:
         return value
     if isinstance(value, dict):
-        return {key: _field(own, message_type, key, place) for key, own in value.items()}
+        fields = {key: _field(own, message_type, key, place) for key, own in value.items()}
+        # A null is the same as no value, but json_format crashes on one for a list of JSON values.
+        return {key: own for key, own in fields.items() if own is not None}
     if message_type is COLUMN:
         return _column(value, place)
     if isinstance(value, list):
