@@ -310,7 +310,7 @@ def commands(server, case, data, folder):
         "list": run("list"),
         "info": run("info", *shop),
         "alias": run("alias", "live=shop"),
-        "alter": run("alter", "--add", "stock=int", *shop),
+        "alter": run("alter", "--add", "shelf=int", *shop),
         "delete": run("delete", id, *shop),
         "export": run("export", rows, *shop),
         "backup": run("backup", folder / "backup", *shop),
