@@ -65,3 +65,13 @@ def test_it_learns_whether_bands_save_reading(rng, monkeypatch, spread, most_rea
     monkeypatch.setattr(flat, "_kernel", counted)
     assert np.array_equal(flat.nearest(*search).rows, support.nearest(probes, rows, 10, "dot")[0])
     assert 0 < sum(pairs) <= most_read * len(probes) * len(rows)
+
+
+def test_what_one_k_has_shown_counts_for_another(rng):
+    rows = (rng.normal(size=(4 * ROWS, 8)) * 10 ** rng.uniform(-1, 1, (4 * ROWS, 1))).astype("f4")
+    vectors, everything = Vectors(rows, lengths(rows), "dot"), Allowed(len(rows))
+    flat = flat_of(vectors)
+    before = flat.seconds(1000, 5, everything), flat.cost_version
+    flat.nearest(vectors.as_queries(slice(50)), 10, everything)
+    assert flat.seconds(1000, 5, everything) < before[0] / 2
+    assert flat.cost_version != before[1]

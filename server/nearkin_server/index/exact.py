@@ -139,6 +139,8 @@ class Flat(Exact):
     """Compares each query with every row, through the kernels of Faiss's flat indexes."""
 
     kind = "flat"
+    #: It changes when `seconds` has learned something new, so that choices can be made again.
+    cost_version = 0
 
     def __init__(self, vectors: Vectors, keep_copy: bool = True) -> None:
         """Rows that need a transform get it once if `keep_copy`, else for each batch.

@@ -45,9 +45,16 @@ class LongestFirst(Flat):
         return min(plain, self._banded_seconds(queries, fetch_k, allowed))
 
     def _banded_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
-        share = self._shares_read.get(_depth(fetch_k, allowed), 1)
+        share = self._likely_share(_depth(fetch_k, allowed))
         row = _PICKING_COST * self._row_seconds + 1.5 * queries * self.least_pair_seconds
         return 3 * _BAND_SECONDS + share * allowed.count * row
+
+    def _likely_share(self, depth: int) -> float:
+        """A search that an index has always served has not been seen here, so others must tell.
+        One that is twice as deep is taken to read twice as much, and a shallower one no less."""
+        known = self._shares_read.copy()
+        guesses = (share * 2 ** max(depth - other, 0) for other, share in known.items())
+        return known.get(depth) or min(guesses, default=1)
 
     def _best(self, mapped: Singles, fetch_k: int, allowed: Allowed) -> tuple[Singles, Ints]:
         count, depth = len(mapped), _depth(fetch_k, allowed)
@@ -61,6 +68,7 @@ class LongestFirst(Flat):
         read = np.append(ends / self.vectors.size, 1)[floors.searchsorted(scores[:, -1])].mean()
         before = self._shares_read.get(depth, read)
         self._shares_read[depth] = before + (read - before) * count / (count + _QUERIES_REMEMBERED)
+        self.cost_version = len(self._shares_read)
         return scores, rows
 
     def _best_by_bands(

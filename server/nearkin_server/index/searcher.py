@@ -163,7 +163,8 @@ class Searcher:
     def _first_router(self, count: int, k: int, allowed: Allowed, goal: Goal) -> Router | None:
         """The router for a search, or None if exact search is cheaper."""
         # A service repeats one shape of lone call all day, so the answer for it is kept.
-        shortcuts, shape = self.experience.shortcuts, (goal, k, allowed.count, count)
+        shape = goal, k, allowed.count, count, self._flat.cost_version
+        shortcuts = self.experience.shortcuts
         if router := shortcuts.get(shape):
             return router
         is_filtered = allowed.share < 1
