@@ -39,17 +39,19 @@ class Case(NamedTuple):
     metric: str
     text_ids: bool
     classes: int
+    #: The quick index, by name. Under "auto", autotuning would start in the midst of the timing.
+    index: str = "ivf"
     dtype: str | None = None
     workers: int = 1
 
 
 CASES = {
-    "small": Case(1000, 8, "l2", False, 10),
-    "small-wide": Case(1000, 1536, "l1", True, 10),
-    "large": Case(1_000_000, 8, "cosine", True, 100_000),
+    "small": Case(1000, 8, "l2", False, 10, "auto"),
+    "small-wide": Case(1000, 1536, "l1", True, 10, "auto"),
+    "large": Case(1_000_000, 8, "cosine", True, 100_000, "kdtree"),
     "large-dot": Case(1_000_000, 8, "dot", False, 10),
     "wide": Case(100_000, 1536, "l2", False, 100_000),
-    "narrow": Case(150_000, 96, "cosine", True, 10, "float16", workers=2),
+    "narrow": Case(150_000, 96, "cosine", True, 10, dtype="float16", workers=2),
     "bits": Case(150_000, 192, "hamming", False, 10),
 }
 # The wire adds nothing to see to a call this long, so only one client makes it.
@@ -90,6 +92,7 @@ def reads(shop, data):
     tenants, serial = cycle(data.tenants.tolist()), count()
     likes, cursor = ids.reshape(100, 10).tolist(), shop.search(many[0]).cursor
     some_likes = cycle(ids.reshape(50, 20)).__next__
+    shop.classify(many[0], target="kind", coverage=0.9)  # The first such call calibrates.
 
     def of_a_tenant():
         return col("tenant") == next(tenants)
@@ -270,7 +273,8 @@ def time_each(works, table):
 
 
 def load(db, case, data):
-    shop = db.create_collection("shop", case.dim, metric=case.metric, dtype=case.dtype)
+    settings = {"metric": case.metric, "dtype": case.dtype, "index": case.index}
+    shop = db.create_collection("shop", case.dim, **settings)
     metadata = {
         "price": data.prices,
         "tenant": data.tenants,
@@ -352,6 +356,7 @@ def measure(name, case):
             readers = clients | {"read-only": reader}
             time_each({t: reads(own.collection("shop"), data) for t, own in readers.items()}, table)
         command_times = commands(server, case, data, Path(root))
+        db.collection("shop").upsert(data.ids[:1], data.rows[:1])  # A command has deleted it.
         time_each({title: writes(own, case, data) for title, own in clients.items()}, table)
         for operation, time in command_times.items():
             table.setdefault(operation, {})["command"] = time
