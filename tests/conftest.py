@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import nearkin
 from nearkin_server.cli.launch import ServerProcess
+from nearkin_server.index.searcher import Searcher
 from nearkin_server.storage.sqlite import Sqlite
 from tests.cluster import rig
 from tests.support import Awaiting
@@ -120,6 +121,16 @@ def db(request):
 def local():
     with nearkin.open() as client:
         yield client
+
+
+@pytest.fixture
+def index_pays(monkeypatch):
+    """Make searches in this process use an index wherever one can meet the target.
+
+    An index is timed when it is built. On a test's few rows it costs about as much as exact search,
+    so the choice between them would depend on how busy the machine is.
+    """
+    monkeypatch.setattr(Searcher, "_pays", lambda *_: True)
 
 
 def collections_on(db):

@@ -139,7 +139,7 @@ def test_searching_keeps_no_wide_copy(rng, metric, is_scaled):
     ],
 )
 def test_indexes_meet_the_target_at_the_size_of_the_rows(
-    rng, tmp_path, kind, variant, metric, dtype, dim
+    rng, tmp_path, index_pays, kind, variant, metric, dtype, dim
 ):
     size = 30_000 if metric == "hamming" and kind == "ivf" else 8000
     rows, _, probes = support.clustered(rng, size, dim)
@@ -154,7 +154,6 @@ def test_indexes_meet_the_target_at_the_size_of_the_rows(
         calibrator = Calibrator(vectors, 500, 1, only_k=10)
         index = calibrator.complete(calibrator.calibrate(kinds_for(metric)[kind], variant, 0.9))
         searcher = Choice(kind, "", [index]).searcher(vectors)
-        searcher._pays = lambda *_: True  # So few rows would be quicker to scan.
         plans = set()
         found = searcher.nearest(queries, 10, everything, Goal(0.9), plans)
     assert kind in plans

@@ -210,7 +210,7 @@ def test_searches_return_all_fields_and_vectors(line):
     assert line.search([1], where=col("n") < 0, vectors=True).vectors.size == 0
 
 
-def test_recall_holds_with_a_filter_for_each_query(local, rng):
+def test_recall_holds_with_a_filter_for_each_query(local, index_pays, rng):
     rows, clusters, queries = support.clustered(rng, 20_000, 24, queries=300)
     shop, prices = local.create_collection("shop", 24, index="ivf"), rng.random(20_000)
     shop.add(rows, metadata={"price": prices, "cluster": clusters})

@@ -110,7 +110,7 @@ def indexed(local, rng):
     return Shop(local.create_collection("shop", 24, index="ivf"), rng, rows), queries
 
 
-def test_boosted_recall_meets_the_target(indexed, rng):
+def test_boosted_recall_meets_the_target(indexed, index_pays, rng):
     shop, queries = indexed
     shop.change(50)
     distances, plans = shop.distances(queries), set()
@@ -123,7 +123,7 @@ def test_boosted_recall_meets_the_target(indexed, rng):
     assert any("ivf" in plan for plan in plans)
 
 
-def test_winners_are_found_beyond_the_empty_space_around_a_small_cluster(local, rng):
+def test_winners_are_found_beyond_the_empty_space_around_a_small_cluster(local, index_pays, rng):
     centres, promoted = rng.normal(size=(500, 32)), rng.random(500) < 0.15
     rows = centres.repeat(35, axis=0) + 0.2 * rng.normal(size=(17_500, 32))
     shop = local.create_collection("shop", 32, index="ivf")

@@ -89,7 +89,7 @@ def test_a_client_without_the_sdk_gets_its_cursors_from_the_server(local):
         request.after = neighbors.cursor
 
 
-def test_ten_pages_with_writes_between_never_repeat_and_meet_the_target(local, rng):
+def test_ten_pages_with_writes_between_never_repeat_and_meet_the_target(local, index_pays, rng):
     rows, _, queries = support.clustered(rng, 20_000, 24, queries=8)
     shop = Shop(local.create_collection("shop", 24, index="ivf", recall=0.9), rng, rows)
     # The first calls of a kind are answered exactly, and these pages must come from the index.
