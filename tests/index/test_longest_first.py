@@ -55,7 +55,7 @@ def test_it_learns_whether_bands_save_reading(rng, monkeypatch, spread, most_rea
     rows, probes = rows.astype(np.float32), rng.normal(size=(100, 8)).astype(np.float32)
     flat = flat_of(Vectors(rows, lengths(rows), "dot"))
     search = Queries.of(probes, lengths(probes), "dot"), 10, Allowed(len(rows))
-    flat.nearest(*search)
+    flat.observe(search[0], flat.nearest(*search), search[2])
     pairs, kernel = [], flat._kernel
 
     def counted(queries, block, *rest):
@@ -72,6 +72,21 @@ def test_what_one_k_has_shown_counts_for_another(rng):
     vectors, everything = Vectors(rows, lengths(rows), "dot"), Allowed(len(rows))
     flat = flat_of(vectors)
     before = flat.seconds(1000, 5, everything), flat.cost_version
-    flat.nearest(vectors.as_queries(slice(50)), 10, everything)
+    queries = vectors.as_queries(slice(50))
+    flat.observe(queries, flat.nearest(queries, 10, everything), everything)
     assert flat.seconds(1000, 5, everything) < before[0] / 2
     assert flat.cost_version != before[1]
+
+
+def test_queries_that_an_index_answers_show_that_bands_would_do(local, rng):
+    rows = (rng.normal(size=(4 * ROWS, 8)) * 10 ** rng.uniform(-1, 1, (4 * ROWS, 1))).astype("f4")
+    shop = local.create_collection("shop", 8, metric="dot", index="ivf")
+    shop.add(rows)
+    shop.wait_until_indexed()
+    [collection] = local._transport.engine.resolve("shop")
+    searcher, everything = collection.reader().segments[0].searcher, Allowed(len(rows))
+    searcher._pays = lambda *_: True
+    searcher._improve = lambda _, searched, *__: searched.found  # No query is searched exactly.
+    before = searcher._flat.seconds(1000, 10, everything)
+    assert shop.search(rng.normal(size=(100, 8))).plan == "ivf"
+    assert searcher._flat.seconds(1000, 10, everything) < before / 2

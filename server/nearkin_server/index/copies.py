@@ -59,12 +59,13 @@ class Copies:
         self._members = members[allowed.allows(members)]
         self._sizes = np.bincount(self._numbers[self._members], minlength=len(groups.originals) + 1)
         self._starts = np.cumsum(self._sizes) - self._sizes
-        #: The originals that stand for an allowed row.
-        self._mask = np.ones(allowed.count, bool) if mask is None else mask.copy()
-        self._mask[groups.originals] = self._sizes[1:] > 0
+        #: The originals that stand for an allowed row. None where all do.
+        self._mask = None if mask is None else mask.copy()
+        if self._mask is not None:
+            self._mask[groups.originals] = self._sizes[1:] > 0
 
     def allows(self, rows: Ints) -> Mask:
-        return self._mask.take(rows)
+        return np.ones(rows.shape, bool) if self._mask is None else self._mask.take(rows)
 
     def expand(self, found: Found) -> Found:
         """Give each original's place to its allowed copies, up to the same k."""

@@ -162,6 +162,12 @@ class Flat(Exact):
         """No query costs less. It is quicker to work out than `seconds`."""
         return allowed.count * self.least_pair_seconds
 
+    def observe(self, queries: Queries, found: Found, allowed: Allowed) -> None:
+        """Learn what such searches cost here from their results, however those were found.
+
+        The queries must be a fair sample. The few that an index gives up on are not.
+        """
+
     @cached_property
     def transform(self) -> IndexTransform:
         workers.leave_event_loop()

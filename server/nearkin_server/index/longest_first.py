@@ -1,5 +1,8 @@
 """Exact search under the inner product, which can stop before it has read the short rows."""
 
+import math
+from collections import Counter
+
 import faiss
 import numpy as np
 
@@ -7,8 +10,9 @@ from nearkin_server import workers
 from nearkin_server.arrays import Doubles, Ints, Singles
 from nearkin_server.index.allowed import Allowed
 from nearkin_server.index.exact import Flat
+from nearkin_server.index.top_k import Found
 from nearkin_server.lazy import cached_property
-from nearkin_server.space.vectors import Vectors
+from nearkin_server.space.vectors import Queries, Vectors
 
 #: A segment of fewer rows is scanned whole in the time that a few bands take.
 LEAST_BANDED_ROWS = 16_384
@@ -20,7 +24,7 @@ _PICKING_COST = 4
 # What a band costs before it has any rows.
 _BAND_SECONDS = 4e-5
 # The estimate of how far searches get follows about this many of the latest queries.
-_QUERIES_REMEMBERED = 16
+_QUERIES_REMEMBERED = 64
 
 
 class LongestFirst(Flat):
@@ -36,9 +40,25 @@ class LongestFirst(Flat):
         super().__init__(vectors, keep_copy)
         #: The mean share of the rows that queries have had to read, by the depth of the search.
         self._shares_read: dict[int, float] = {}
+        self._queries_seen = Counter[int]()
 
     def least_seconds(self, allowed: Allowed) -> float:
         return super().least_seconds(allowed) * _BAND_ENDS.item(0)
+
+    def observe(self, queries: Queries, found: Found, allowed: Allowed) -> None:
+        """The last product of each query tells how many bands it needs."""
+        if not queries.size or allowed.count < _FIRST_BAND_ROWS:
+            return
+        ends, longest_left = self._limits
+        last = self.vectors.metric.comparable(found.distances[:, -1], queries.lengths)
+        read = np.append(ends / self.vectors.size, 1)[(-longest_left).searchsorted(last)].mean()
+        depth = _depth(self._first_fetch_k(found.rows.shape[1], allowed), allowed)
+        weight = queries.size / (queries.size + min(self._queries_seen[depth], _QUERIES_REMEMBERED))
+        before = self._shares_read.get(depth, 1)
+        self._shares_read[depth] = share = before + (float(read) - before) * weight
+        self._queries_seen[depth] += queries.size
+        if round(math.log2(share)) != round(math.log2(before)):
+            self.cost_version += 1
 
     def _propose_seconds(self, queries: int, fetch_k: int, allowed: Allowed) -> float:
         plain = super()._propose_seconds(queries, fetch_k, allowed)
@@ -50,32 +70,23 @@ class LongestFirst(Flat):
         return 3 * _BAND_SECONDS + share * allowed.count * row
 
     def _likely_share(self, depth: int) -> float:
-        """A search that an index has always served has not been seen here, so others must tell.
-        One that is twice as deep is taken to read twice as much, and a shallower one no less."""
+        """Of a depth that has not been seen, others must tell. A search that is twice as deep is
+        taken to read twice as much, and a shallower one no less."""
         known = self._shares_read.copy()
         guesses = (share * 2 ** max(depth - other, 0) for other, share in known.items())
         return known.get(depth) or min(guesses, default=1)
 
     def _best(self, mapped: Singles, fetch_k: int, allowed: Allowed) -> tuple[Singles, Ints]:
-        count, depth = len(mapped), _depth(fetch_k, allowed)
-        plain_seconds = super()._propose_seconds(count, fetch_k, allowed)
-        if self._banded_seconds(count, fetch_k, allowed) < plain_seconds:
-            scores, rows = self._best_by_bands(mapped, fetch_k, allowed)
-        else:
-            scores, rows = super()._best(mapped, fetch_k, allowed)
-        # Either way, the last scores tell how many bands these queries need.
-        ends, floors = self._limits
-        read = np.append(ends / self.vectors.size, 1)[floors.searchsorted(scores[:, -1])].mean()
-        before = self._shares_read.get(depth, read)
-        self._shares_read[depth] = before + (read - before) * count / (count + _QUERIES_REMEMBERED)
-        self.cost_version = len(self._shares_read)
-        return scores, rows
+        search = len(mapped), fetch_k, allowed
+        if self._banded_seconds(*search) < super()._propose_seconds(*search):
+            return self._best_by_bands(mapped, fetch_k, allowed)
+        return super()._best(mapped, fetch_k, allowed)
 
     def _best_by_bands(
         self, mapped: Singles, fetch_k: int, allowed: Allowed
     ) -> tuple[Singles, Ints]:
         best, pending = faiss.ResultHeap(len(mapped), fetch_k), np.arange(len(mapped))
-        for band, floor in zip(self._bands, self._limits[1], strict=True):
+        for band, floor in zip(self._bands, self._floors, strict=True):
             rows = band if allowed.share == 1 else band[allowed.allows(band)]
             self._offer(best, mapped, pending, rows)
             pending = pending[best.D[pending, 0] > floor]  # A heap has its worst score first.
@@ -88,14 +99,20 @@ class LongestFirst(Flat):
 
     @cached_property
     def _limits(self) -> tuple[Ints, Doubles]:
-        """The rows up to the end of each band, and the least score that a later row can have."""
+        """The rows up to the end of each band, and the length of the longest row after them."""
         workers.leave_event_loop()
         ends = (_BAND_ENDS * self.vectors.size).astype(np.int64)
         ends = ends[ends >= _FIRST_BAND_ROWS]
-        longest_left = -np.partition(-self.vectors.lengths, ends)[ends]
+        return ends, -np.partition(-self.vectors.lengths, ends)[ends]
+
+    @cached_property
+    def _floors(self) -> Doubles:
+        """For each band, the least score that a later row can have."""
         radius = self.transform.radius
         # A transformed query has the length `radius`. `_floor` allows for the rounding of this.
-        return ends, 2 * radius * (radius - np.ldexp(longest_left, self.transform.exponent))
+        return np.asarray(
+            2 * radius * (radius - np.ldexp(self._limits[1], self.transform.exponent))
+        )
 
     @cached_property
     def _bands(self) -> list[Ints]:

@@ -103,13 +103,13 @@ class Searcher:
         # An index would have to fetch k / share rows, and each costs it several times a scan's row.
         is_few = allowed.count * allowed.share <= 4 * k + _LEAST_K
         if goal.recall >= 1 or not self.indexes or is_few:
-            return self._exactly(queries, k, allowed, plans)
+            return self._all_exactly(queries, k, allowed, plans)
         if k < _LEAST_K:
             rows, distances = self.nearest(queries, _LEAST_K, allowed, goal, plans)
             return Found(rows[:, :k].copy(), distances[:, :k].copy())
         router = self._first_router(queries.size, k, allowed, goal)
         if router is None:
-            return self._exactly(queries, k, allowed, plans)
+            return self._all_exactly(queries, k, allowed, plans)
         kind = router.kind
         how = " filtered" if kind.is_filtered else ""
         found = self._search(router, queries, k, allowed, kind.demand.fetch_k, plans, how)
@@ -219,6 +219,7 @@ class Searcher:
         last = comparable(found.distances[:, -1], queries.lengths)
         searched = Searched(queries, found, grid.cells(last, index.transform.offsets(queries)))
         if not found.has_padding:
+            self._flat.observe(queries, found, allowed)
             return self._improve(router, searched, allowed, plans, how)
         if len(whole := np.flatnonzero(last < math.inf)):
             found.replace(whole, self._improve(router, searched.take(whole), allowed, plans, how))
@@ -328,6 +329,12 @@ class Searcher:
         if tree is None or allowed.share == 1:
             return tree or flat
         return tree if tree.seconds(count, k, allowed) < flat.seconds(count, k, allowed) else flat
+
+    def _all_exactly(self, queries: Queries, k: int, allowed: Allowed, plans: set[str]) -> Found:
+        """As `_exactly`, for all the queries of a call, which show what is usual."""
+        found = self._exactly(queries, k, allowed, plans)
+        self._flat.observe(queries, found, allowed)
+        return found
 
     def _exactly(self, queries: Queries, k: int, allowed: Allowed, plans: set[str]) -> Found:
         plans.add("exact")

@@ -47,6 +47,12 @@ class Layer:
             return 0
         return int(self.text_bytes(np.arange(self.size)).max(initial=0))
 
+    def locate(self, rows: Ints) -> tuple[Ints, Mask]:
+        """The place of each row in this patch, and whether the patch has the row at all."""
+        assert self.rows is not None
+        places = self.rows.searchsorted(rows)
+        return places, self.rows.take(places, mode="clip") == rows
+
     def take(self, places: Ints) -> Column:
         if self.type == "null":
             return nulls(len(places))
@@ -191,9 +197,7 @@ class StoredColumn:
         """The places of rows in the newest layer that has each, and the order that undoes this."""
         parts, positions, pending = [], [], np.arange(len(rows))
         for patch in reversed(self.layers[1:]):
-            assert patch.rows is not None
-            places = patch.rows.searchsorted(rows)
-            is_here = patch.rows.take(places, mode="clip") == rows
+            places, is_here = patch.locate(rows)
             parts.append((patch, places[is_here]))
             positions.append(pending[is_here])
             rows, pending = rows[~is_here], pending[~is_here]

@@ -84,8 +84,7 @@ def _in_layer(layer: Layer, patches: Sequence[Layer], live: LiveRows) -> Distinc
         rows = places if layer.rows is None else layer.rows[places]
         visible = live.allows(rows)
         for patch in patches:
-            assert patch.rows is not None
-            visible &= patch.rows.take(patch.rows.searchsorted(rows), mode="clip") != rows
+            visible &= ~patch.locate(rows)[1]
         return visible
 
     if not patches and live.count == live.total:

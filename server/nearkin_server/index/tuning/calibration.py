@@ -202,7 +202,9 @@ class Calibrator:
         truths, start, parts = [], 0, []
         for k, share in [(self._only_k, 1.0)] if self._only_k else reversed(_SAMPLES):
             end = int(places[order].searchsorted(share))
-            parts.append(self.flat.nearest(queries.take(slice(start, end)), k, kept))
+            new = queries.take(slice(start, end))
+            parts.append(self.flat.nearest(new, k, kept))
+            self.flat.observe(new, parts[-1], kept)
             rows = np.concatenate([part.rows[:, :k] for part in parts])
             ranks = np.append(KEPT_RANKS[k > KEPT_RANKS], k) - 1
             distances = np.concatenate([part.distances[:, :k] for part in parts])

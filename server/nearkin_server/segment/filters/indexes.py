@@ -256,7 +256,7 @@ def _in_column(
         found = places[0]
         for patch, own in zip(column.layers[1:], places[1:], strict=True):
             assert patch.rows is not None
-            is_replaced = patch.rows.take(patch.rows.searchsorted(found), mode="clip") == found
+            is_replaced = patch.locate(found)[1]
             found = np.concatenate([found[~is_replaced], patch.rows[own]])
         return np.sort(found)
 
