@@ -124,6 +124,16 @@ def test_a_file_without_a_header_keeps_its_first_row(run, text):
     assert run("import", "t.csv", "-c", "t", "--label", "column 1")["rows"] == 2
 
 
+@pytest.mark.parametrize("cells", [["007", "7.0"], ["8.0", "08.0"], ["8.45", "008.45"]])
+def test_leading_zeros_keep_ids_and_labels_apart_but_not_features(run, cells):
+    Path("t.csv").write_text("id,kind,x\n" + "".join(f"{c},{c},{c}\n" for c in cells))
+    run("import", "t.csv", "-c", "t", "--id", "id", "--label", "kind")
+    with nearkin.open("data") as db:
+        rows = db.collection("t").get(cells)
+    assert rows.labels.tolist() == cells
+    np.testing.assert_allclose(rows.vectors[:, 0], list(map(float, cells)))
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("ids", [[2**53 + 1, -1, 0], ["007", "", "2024-01-01"]])

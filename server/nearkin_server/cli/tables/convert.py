@@ -98,6 +98,8 @@ def _key_type(name: str, part: str, contents: Contents) -> ColumnType:
     kind = contents.kind
     if kind in ("vector", "list", "json", "unsupported") and not contents.is_text:
         raise InvalidArgument(f"column {quoted(name)} must hold single numbers or texts")
+    if kind == "float" and contents.is_padded:
+        return "string"
     if part == ID:
         # pandas writes integers as 12.0 once their column has had a gap.
         is_integer = kind == "int" or (kind == "float" and contents.is_whole)
@@ -121,4 +123,4 @@ def _field_type(contents: Contents) -> ColumnType:
         return "json"
     if kind in ("code", "muddled", "vector", "unsupported"):
         return "string"
-    return kind
+    return "string" if kind == "float" and contents.is_padded else kind

@@ -75,6 +75,8 @@ class Contents:
     is_whole: bool
     #: Whether some number has a currency sign, or the like.
     is_dressed: bool
+    #: Whether some number has a leading zero, which only text keeps.
+    is_padded: bool
     currencies: list[str]
     #: Whether all its cells are text, whatever they stand for.
     is_text: bool
@@ -152,6 +154,7 @@ class Survey:
             has_fractions=bool(kinds["float"]),
             is_whole=tally.is_whole,
             is_dressed=tally.is_dressed,
+            is_padded=tally.is_padded,
             currencies=list(tally.currencies),
             is_text=self.table.is_text or is_declared_text,
             is_declared_text=is_declared_text,

@@ -57,7 +57,7 @@ class Tally:
         self.currencies: dict[str, None] = {}
         #: How many of its numbers may be something else; see `numbers.DOUBTFUL`.
         self.doubtful = 0
-        self.is_dressed = False
+        self.is_dressed = self.is_padded = False
         #: Whether its numbers are all what a spreadsheet stores for the years 1954 to 2091.
         self.could_be_serial_dates = True
         #: Whether each of its numbers, in lists too, is whole and safe in a float.
@@ -138,13 +138,14 @@ class Tally:
             if not np.isfinite(values := np.asarray(floats)).all():
                 return False
             self._see_floats(values)
+            self.is_padded |= numbers.has_padding(texts)
             self.forms["1.5"] += len(texts)
             return True
         digits = pc.ascii_ltrim(texts, "-")
         if pc.ascii_is_decimal(digits).false_count:
             return False
-        is_padded = pc.and_(pc.starts_with(digits, "0"), pc.not_equal(digits, "0"))
-        self.forms["code" if is_padded.true_count else self._follow(texts)] += len(texts)
+        self.is_padded |= (is_padded := numbers.has_padding(digits))
+        self.forms["code" if is_padded else self._follow(texts)] += len(texts)
         return True
 
     def _see_range(self, values: NDArray[Any]) -> None:
@@ -198,6 +199,7 @@ class Tally:
             integers = pc.ascii_ltrim(plain.filter(forms == "int"), "+")
             forms[forms == "int"] = self._follow(integers)
         self.is_whole &= not np.isin(forms, ["1.234", "1,234", "1.5", "1,5"]).any()
+        self.is_padded |= numbers.has_padding(plain.filter(forms != ""))
         self.doubtful += matches(short.filter(forms != ""), numbers.DOUBTFUL).true_count
         if len(dressed := short.filter((forms != "") & np.asarray(pc.not_equal(short, plain)))):
             self.is_dressed = True

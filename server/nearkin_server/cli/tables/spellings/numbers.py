@@ -60,6 +60,13 @@ def matches(texts: Any, pattern: str) -> Any:
     return pc.match_substring_regex(texts, f"^(?:{pattern})$")
 
 
+def has_padding(texts: Any) -> bool:
+    """Whether some number has a leading zero, as 007 and 008.45 do."""
+    # A pattern would be slow on the many cells of a column of features.
+    suspects = pc.and_not(pc.starts_with(texts, "0"), pc.starts_with(texts, "0."))
+    return bool(suspects.true_count and matches(texts.filter(suspects), r"0\d.*").true_count)
+
+
 def without_gaps(texts: Any) -> Any:
     """In a column of anything but text, words such as NA stand for no value."""
     return pc.if_else(pc.is_in(texts, pa.array(GAPS)), None, texts)
