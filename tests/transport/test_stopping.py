@@ -30,7 +30,8 @@ def test_a_backup_that_is_read_slowly_is_whole(tmp_path, flags):
         rows = 0
         for part in parts:
             rows += archive.rows_in(part)
-            time.sleep(0.05)
+            # The last parts wait in buffers, when the server has nothing more to send.
+            time.sleep(0.3 if rows > 7000 else 0)
         assert rows == 12_000
         db.close()
         assert server.process.wait(15) == 0

@@ -1,6 +1,8 @@
 """The gRPC face of the dispatcher: a handler for each unary method, and the exchange stream."""
 
 import asyncio
+import math
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -48,6 +50,8 @@ class Service(grpc.GenericRpcHandler):
         self._tasks = weakref.WeakSet[asyncio.Task[Any]]()
         self._streams: dict[asyncio.Task[Any], Exchange] = {}
         self._stopping = False
+        #: When a part of a backup was last sent, by `time.monotonic`.
+        self.backup_sent_at = -math.inf
         unary = grpc.unary_unary_rpc_method_handler
         #: They take and give bytes, so that large messages are parsed off the event loop.
         self.handlers: dict[str, Any] = {
@@ -112,6 +116,7 @@ class Service(grpc.GenericRpcHandler):
             check_key(self._keys, context)
             request = await anext(requests, b"")
             async for message in backup_messages(self._dispatcher.engine, request):
+                self.backup_sent_at = time.monotonic()
                 yield message
             if self._stopping:  # The last parts are still in buffers, which a stop would drop.
                 await asyncio.sleep(FLUSH_SECONDS)

@@ -6,11 +6,13 @@ import logging
 import resource
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 
 import grpc
+import psutil
 import pyarrow
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
@@ -123,7 +125,7 @@ class _GrpcServer:
         self._listener = listener
         self._service = service
         self._server = server = _new_server(listener)
-        self._is_started = False
+        self._port: int | None = None
         if listener.native:
             server.add_registered_method_handlers(SERVICE.full_name, service.handlers)
         else:
@@ -147,19 +149,35 @@ class _GrpcServer:
             await server.start()
         except (RuntimeError, OSError):
             raise listener.in_use(listener.port) from None
-        self._is_started = True
+        self._port = port
         return listener.address(port)
 
     async def stop(self) -> None:
-        if not self._is_started:
+        if self._port is None:
             return
+        deadline = time.monotonic() + DRAIN_SECONDS
         await self._health.enter_graceful_shutdown()
-        stopping = asyncio.create_task(self._server.stop(DRAIN_SECONDS))
+        if self._listener.native and self._may_hold_a_backup():
+            while self._has_clients() and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        grace = max(deadline - time.monotonic(), FLUSH_SECONDS)
+        stopping = asyncio.create_task(self._server.stop(grace))
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._service.drain(), DRAIN_SECONDS)
+            await asyncio.wait_for(self._service.drain(), grace)
         # Left alone, grpcio waits for idle clients to acknowledge its goodbye.
         await self._server.stop(FLUSH_SECONDS)
         await stopping
+
+    def _may_hold_a_backup(self) -> bool:
+        """pygrpc-native buffers several parts for a slow reader, and drops them when it stops. It
+        does not tell when they have been read, so only the reader's leaving shows that."""
+        return time.monotonic() < self._service.backup_sent_at + DRAIN_SECONDS
+
+    def _has_clients(self) -> bool:
+        return any(
+            own.status == psutil.CONN_ESTABLISHED and own.laddr.port == self._port
+            for own in psutil.Process().net_connections("tcp")
+        )
 
 
 class _Reflection:
