@@ -213,6 +213,11 @@ class Redis(System):
 
 
 class Pgvector(System):
+    """With a filter, the planner often picks the far slower of its two plans, so each is forced in
+    turn: HNSW with an iterative scan, and a B-tree with an exact sort of the matches."""
+
+    uses_btree = False
+
     def __init__(self, folder, stack):
         import psycopg
         from pgvector.psycopg import register_vector
@@ -255,29 +260,35 @@ class Pgvector(System):
         execute(f"CREATE INDEX ON t USING hnsw (v vector_{kind}_ops)")
         execute("CREATE INDEX ON t (lot)")
         execute("ANALYZE t")
+        for connection in self._connections:
+            connection.execute("SET enable_seqscan = off")
+
+    def variants(self):
+        return {"B-tree": self.altered(uses_btree=True, plain=False, efforts=BEAMS[:1])}
 
     def _nearest(self, vector, lots):
-        where = "WHERE lot >= %(low)s AND lot < %(high)s" if lots else ""
-        return f"SELECT id FROM t {where} ORDER BY v {self._operator} {vector} LIMIT {K}"
+        lot, distance = "lot", f"v {self._operator} {vector}"
+        # Adding zero hides an expression from its index.
+        if self.uses_btree:
+            distance = f"({distance}) + 0"
+        else:
+            lot = "lot + 0"
+        where = f"WHERE {lot} >= %(low)s AND {lot} < %(high)s" if lots else ""
+        return f"SELECT id FROM t {where} ORDER BY {distance} LIMIT {K}"
 
     def batch(self, queries, effort, lots=None):
-        """One statement for each core, which joins the queries to their neighbours.
-
-        With a filter the planner may scan the table for that join, so queries then go one by one.
-        """
-        sql = f"SELECT array({self._nearest('q', None)}) FROM unnest(%b::vector[]) AS q"
+        """One statement for each core, which joins the queries to their neighbours."""
+        sql = f"SELECT array({self._nearest('q', lots)}) FROM unnest(%(queries)b::vector[]) AS q"
 
         def run(core, part):
-            if lots:
-                search = self.searcher(effort, core)
-                return [search(query, lots) for query in part]
+            values = {"queries": list(part)} | (lots._asdict() if lots else {})
             self._connections[core].execute(f"SET hnsw.ef_search = {effort}")
-            return [ids for (ids,) in self._connections[core].execute(sql, [list(part)])]
+            return [ids for (ids,) in self._connections[core].execute(sql, values)]
 
         return across_cores(run, queries)
 
-    def searcher(self, effort, core=0):
-        connection = self._connections[core]
+    def searcher(self, effort):
+        connection = self.connection
         connection.execute(f"SET hnsw.ef_search = {effort}")
 
         def search(query, lots):
